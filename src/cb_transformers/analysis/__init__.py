@@ -1,0 +1,1 @@
+"""Reading what a trained model decides, and how well."""

@@ -1,0 +1,1 @@
+"""Concept lists, and labelling texts with them."""

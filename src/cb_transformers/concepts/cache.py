@@ -1,0 +1,81 @@
+"""Running a slow model over many inputs, with an estimate, a progress bar, and each answer kept as it comes."""
+
+import hashlib
+import json
+import random
+import sqlite3
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, TypeVar
+
+from huggingface_hub import cached_assets_path
+from tqdm.auto import tqdm
+
+Item = TypeVar("Item")
+
+
+def cached_map(
+    compute: Callable[[list[Item]], Sequence[Any]],
+    items: Sequence[Item],
+    *,
+    identity: object,
+    batch_size: int,
+    task: str,
+    warm_up: Callable[[], object] | None = None,
+) -> list[Any]:
+    """`compute` over `items` in batches, skipping those answered under the same `identity` in any earlier run.
+
+    Items and answers are JSON values. Only a hash of an item is stored. An empty or NaN answer is not stored.
+
+    Args:
+        warm_up: Called once if there is work to do, and left out of the estimate.
+    """
+    written = [json.dumps([identity, item]) for item in items]
+    keys = [hashlib.sha256(text.encode()).digest() for text in written]
+    with _store() as store:
+        found = {key: store.execute("SELECT answer FROM answers WHERE key = ?", [key]).fetchone() for key in keys}
+        answers = {key: json.loads(row[0]) for key, row in found.items() if row}
+        due = {key: index for index, key in enumerate(keys) if key not in answers}
+        # Similar lengths go together to save padding, and the batches are shuffled so that any few are typical.
+        order = sorted(due.values(), key=lambda index: len(written[index]))
+        batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+        random.Random(0).shuffle(batches)
+        if batches and warm_up:
+            warm_up()
+        for batch in _with_progress(batches, task, cached=len(answers)):
+            new = dict(zip((keys[i] for i in batch), compute([items[i] for i in batch]), strict=True))
+            answers |= new
+            usable = [(key, json.dumps(answer)) for key, answer in new.items() if answer != "" and answer == answer]
+            with store:
+                store.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?)", usable)
+    return [answers[key] for key in keys]
+
+
+@contextmanager
+def _store() -> Iterator[sqlite3.Connection]:
+    path = cached_assets_path("cb_transformers") / "answers.sqlite"
+    try:
+        with closing(sqlite3.connect(path, timeout=60)) as store:
+            store.execute("CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, answer TEXT) WITHOUT ROWID")
+            yield store
+    except sqlite3.Error as error:
+        raise OSError(f"Cannot use the cache {path}: {error}. It is safe to delete.") from error
+
+
+def _with_progress(batches: list[list[int]], task: str, cached: int) -> Iterator[list[int]]:
+    """Time a trial of a hundredth of the batches, say how long the rest will take, and then show a bar."""
+    trial = max(1, min(len(batches) // 100, 10))
+    start = time.perf_counter()
+    yield from batches[:trial]
+    if len(batches) <= trial:
+        return
+    done, total = sum(map(len, batches[:trial])), sum(map(len, batches))
+    seconds = (time.perf_counter() - start) / done * (total - done)
+    duration = f"{seconds / 60:.0f} minutes" if seconds >= 90 else f"{seconds:.0f} seconds"
+    print(f"{task}: {total:,} to do and {cached:,} cached. It will take about {duration}.", file=sys.stderr)
+    with tqdm(total=total, initial=done, desc=task, smoothing=0) as bar:
+        for batch in batches[trial:]:
+            yield batch
+            bar.update(len(batch))

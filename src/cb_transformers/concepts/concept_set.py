@@ -1,0 +1,131 @@
+"""`ConceptSet`, and its files."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from ..models.concept import Concept, ConceptsLike, concept_index, listed_classes, parse_concepts
+
+YAML_SUFFIXES = (".yaml", ".yml")
+STRUCTURED_SUFFIXES = (".json", *YAML_SUFFIXES)
+
+
+class ConceptSet:
+    """An ordered set of concepts, each with a name, optionally a description, and the classes it is listed under.
+
+    Args:
+        concepts: A list, or a mapping from class to list. An entry is a name, a `Concept`, or a mapping with a `name`
+            and a `description`. A name that is listed twice is one concept.
+
+    Example:
+        >>> concepts = ConceptSet({"negative": ["Slow.", "Loud."], "positive": ["Tasty.", "Loud."]})
+        >>> concepts.names
+        ['Slow.', 'Loud.', 'Tasty.']
+        >>> concepts["Loud."].classes
+        ('negative', 'positive')
+    """
+
+    def __init__(self, concepts: ConceptsLike) -> None:
+        self._concepts = tuple(parse_concepts(concepts))
+        self.classes = tuple(listed_classes(concepts, self._concepts))
+
+    @property
+    def names(self) -> list[str]:
+        return [concept.name for concept in self]
+
+    @property
+    def descriptions(self) -> list[str]:
+        """What each concept is scored by: its description, or its name if it has none."""
+        return [concept.description or concept.name for concept in self]
+
+    def __len__(self) -> int:
+        return len(self._concepts)
+
+    def __iter__(self) -> Iterator[Concept]:
+        return iter(self._concepts)
+
+    def __contains__(self, concept: object) -> bool:
+        return concept in self.names or concept in self._concepts
+
+    def __getitem__(self, key: int | str) -> Concept:
+        return self._concepts[concept_index(key, self.names) if isinstance(key, str) else key]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ConceptSet) and (self._concepts, self.classes) == (other._concepts, other.classes)
+
+    def __hash__(self) -> int:
+        return hash(self._concepts)
+
+    def __repr__(self) -> str:
+        return f"ConceptSet({self.names!r})"
+
+    @classmethod
+    def load(cls, path: str | os.PathLike, encoding: str = "utf-8") -> Self:
+        """Read JSON or YAML (a list, or a mapping from class to list), or any other file as a concept per line."""
+        path = Path(path)
+        try:
+            return cls(_parse_file(path.read_text(encoding).removeprefix("\ufeff"), path.suffix.lower()))
+        except (UnicodeError, LookupError) as error:
+            raise ValueError(
+                f"Cannot decode {path}: {error}. Save it as UTF-8, or pass `encoding=` (--encoding for a text file)."
+            ) from error
+        except (TypeError, ValueError, RecursionError, yaml.YAMLError) as error:
+            raise ValueError(f"Cannot read concepts from {path}: {error}") from error
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write a file that `load` reads back as this set, in the format that the suffix names."""
+        path = Path(path)
+        suffix, content = path.suffix.lower(), self._file_content()
+        if suffix == ".json":
+            text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+        elif suffix in YAML_SUFFIXES:
+            text = yaml.safe_dump(content, allow_unicode=True, sort_keys=False)
+        else:
+            text = "".join(f"{name}\n" for name in self.names)
+        if ConceptSet(_parse_file(text, suffix)) != self:
+            raise ValueError(
+                f"{path} cannot hold these concepts whole. Classes, descriptions and line breaks need a .json or "
+                ".yaml file, in which concepts are grouped by class: all of them, in order, or none."
+            )
+        path.write_text(text, encoding="utf-8")
+
+    def _file_content(self) -> list[Any] | dict[str, list[Any]]:
+        entries = [{"name": c.name, "description": c.description} if c.description else c.name for c in self]
+        if not all(concept.classes for concept in self):
+            return entries
+        by_class: dict[str, list[Any]] = {label: [] for label in self.classes}
+        for concept, entry in zip(self, entries, strict=True):
+            for label in concept.classes:
+                by_class[label].append(entry)
+        return by_class
+
+
+def _parse_file(text: str, suffix: str) -> ConceptsLike:
+    # Numbers, `no` and `null` are read as text in YAML: here they can only be names.
+    if suffix == ".json":
+        return json.loads(text, object_pairs_hook=_unique_keys, parse_int=str, parse_float=str)
+    if suffix in YAML_SUFFIXES:
+        content = yaml.load(text, _TextLoader) or []
+        if isinstance(content, str):
+            raise ValueError("it holds one text, not a list. Start each concept's line with '- '.")
+        return content
+    return [line for line in text.splitlines() if line.strip()]
+
+
+def _unique_keys(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    """Both parsers would otherwise drop all but the last list of a class that is written twice."""
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} appears twice.")
+        mapping[key] = value
+    return mapping
+
+
+class _TextLoader(yaml.BaseLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        return _unique_keys(self.construct_pairs(node, deep))

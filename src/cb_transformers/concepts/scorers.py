@@ -1,0 +1,223 @@
+"""Models that say how far a concept applies to a text."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Literal, TypeAlias
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers.utils import logging
+
+from ..data.tokens import token_limit
+from ..models.losses import masked_mean
+from .cache import cached_map
+from .chat import Chat
+from .local_model import LocalModel
+
+logger = logging.get_logger(f"transformers.{__name__}")
+
+QUESTION = "Text: {text}\n\nStatement: {description}\n\nDoes the text support the statement? Answer yes or no."
+CHAT_TEXT_CHARACTERS = 4000
+
+
+class CosineScorer(LocalModel):
+    """Scores by the cosine between mean-pooled embeddings. It is fast, and sees the topic more than what is claimed.
+
+    Args:
+        model: A sentence-embedding model's Hub name or folder.
+        present_at: The cosine that earns the full score of 1. Lower ones score in proportion, and negative ones 0.
+            A text and a short statement about it rarely come closer than the default; 1 gives the plain cosine.
+        dtype: By default bfloat16 where the device is fast at it, and float32 elsewhere.
+    """
+
+    auto_class = AutoModel
+
+    def __init__(
+        self,
+        model: str | os.PathLike = "sentence-transformers/all-MiniLM-L6-v2",
+        *,
+        present_at: float = 0.5,
+        batch_size: int = 32,
+        device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if not 0 < present_at <= 1:
+            raise ValueError(f"`present_at` must be above 0 and at most 1, got {present_at}.")
+        super().__init__(model, batch_size, device, dtype)
+        self.present_at = present_at
+
+    @property
+    def shortlister(self) -> "CosineScorer":
+        return self
+
+    def score(
+        self, texts: Sequence[str], descriptions: Sequence[str], wanted: NDArray[np.bool_]
+    ) -> NDArray[np.float32]:
+        """Return `(texts, descriptions)` scores in [0, 1] where `wanted`, and NaN elsewhere."""
+        scores = np.clip(self.cosines(texts, descriptions) / self.present_at, 0, 1)
+        return np.where(wanted, scores, np.nan).astype(np.float32)
+
+    def cosines(self, texts: Sequence[str], descriptions: Sequence[str]) -> NDArray[np.float32]:
+        # Apart, so that a new description cannot change the batches of texts, and with them the rounding.
+        return self.embed(texts) @ self.embed(descriptions).T
+
+    @torch.no_grad()
+    def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        embeddings = torch.empty(len(texts), self.model.config.hidden_size)
+        order = np.argsort([-len(text) for text in texts], kind="stable")
+        max_length = token_limit(self.model, self.tokenizer)
+        for start in tqdm(range(0, len(order), self.batch_size), desc="Embedding", delay=2, leave=False):
+            rows = order[start : start + self.batch_size]
+            batch = self.tokenizer(
+                [texts[row] for row in rows], padding=True, truncation=True, max_length=max_length, return_tensors="pt"
+            ).to(self.device)
+            pooled = masked_mean(self.model(**batch).last_hidden_state.float(), batch["attention_mask"])
+            embeddings[rows] = F.normalize(pooled, dim=-1).cpu()
+        return embeddings.numpy()
+
+
+def automatic_concept_scorer(device: str | torch.device | None = None) -> CosineScorer:
+    """CB-LLM's ACS: plain cosines, of which only the positive ones are ever used."""
+    return CosineScorer("sentence-transformers/all-mpnet-base-v2", present_at=1, device=device)
+
+
+class PairScorer(ABC):
+    """A scorer that pays for each pair, so its scores are budgeted and cached."""
+
+    batch_size: int
+    shortlister: CosineScorer
+
+    @abstractmethod
+    def load(self) -> None: ...
+
+    @abstractmethod
+    def _settings(self) -> object:
+        """All that a score depends on besides its pair."""
+
+    @abstractmethod
+    def _score_batch(self, pairs: list[tuple[str, str]]) -> list[float]: ...
+
+    def score(
+        self, texts: Sequence[str], descriptions: Sequence[str], wanted: NDArray[np.bool_]
+    ) -> NDArray[np.float32]:
+        """Return `(texts, descriptions)` scores in [0, 1] where `wanted`, and NaN elsewhere."""
+        scores = np.full(wanted.shape, np.nan, dtype=np.float32)
+        scores[wanted] = cached_map(
+            self._score_batch,
+            [(texts[row], descriptions[column]) for row, column in np.argwhere(wanted).tolist()],
+            identity=self._settings(),
+            batch_size=self.batch_size,
+            task="Scoring pairs",
+            warm_up=self.load,
+        )
+        if unanswered := int(np.isnan(scores[wanted]).sum()):
+            if unanswered == wanted.sum():
+                raise ValueError("The scorer answered neither yes nor no for any pair. Choose another model.")
+            logger.warning(f"The scorer answered neither yes nor no for {unanswered} pairs. They stay unknown.")
+        return scores
+
+
+class EntailmentScorer(LocalModel, PairScorer):
+    """Scores by the probability that the text entails the concept. It is truer, and costs a forward pass per pair.
+
+    Args:
+        model: The Hub name or folder of a classifier for natural language inference.
+        max_length: The most tokens of a text to read at once; by default as many as the model can.
+        max_windows: Read a longer text in up to this many windows, and take the highest score.
+        shortlister: What suggests the pairs to score when the budget does not cover them all.
+        dtype: By default bfloat16 where the device is fast at it, and float32 elsewhere.
+    """
+
+    auto_class = AutoModelForSequenceClassification
+
+    def __init__(
+        self,
+        model: str | os.PathLike = "MoritzLaurer/deberta-v3-xsmall-zeroshot-v1.1-all-33",
+        *,
+        max_length: int | None = None,
+        max_windows: int = 1,
+        shortlister: CosineScorer | None = None,
+        batch_size: int = 32,
+        device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if max_windows < 1 or (max_length is not None and max_length < 1):
+            raise ValueError(f"`max_length` and `max_windows` must be at least 1, got {max_length}, {max_windows}.")
+        super().__init__(model, batch_size, device, dtype)
+        self.max_length, self.max_windows = max_length, max_windows
+        self.shortlister = shortlister or CosineScorer(device=device)
+
+    def _settings(self) -> object:
+        return self.identity, self.max_length, self.max_windows
+
+    @torch.no_grad()
+    def _score_batch(self, pairs: list[tuple[str, str]]) -> list[float]:
+        entailment, limit = self._entailment_index(), token_limit(self.model, self.tokenizer)
+        windows = [self._windows(*pair, limit) for pair in pairs]
+        scores = np.zeros(len(pairs))
+        for nth in range(max(map(len, windows))):
+            rows = [row for row, parts in enumerate(windows) if nth < len(parts)]
+            premises, hypotheses = [windows[row][nth] for row in rows], [pairs[row][1] for row in rows]
+            batch = self.tokenizer(
+                premises, hypotheses, padding=True, truncation=True, max_length=limit, return_tensors="pt"
+            )
+            logits = self.model(**batch.to(self.device)).logits.float()
+            scores[rows] = np.maximum(scores[rows], logits.softmax(-1)[:, entailment].cpu().numpy())
+        return scores.tolist()
+
+    def _windows(self, text: str, description: str, limit: int) -> list[str]:
+        room = max(limit - len(self.tokenizer("", description)["input_ids"]), limit // 2)
+        size = min(room, self.max_length or room)
+        tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        cuts = [0, *(start for start, _ in tokens["offset_mapping"][size::size]), len(text)]
+        return [text[start:end] for start, end in pairwise(cuts[: self.max_windows + 1])]
+
+    def _entailment_index(self) -> int:
+        labels = self.model.config.id2label
+        for index, label in labels.items():
+            if label.lower().startswith("entail"):
+                return index
+        raise ValueError(
+            f"{str(self.model_name)!r} is not an entailment model: its labels are {list(labels.values())}."
+        )
+
+
+class ChatScorer(PairScorer):
+    """Scores by asking a chat model whether the text supports the concept."""
+
+    def __init__(self, chat: Chat) -> None:
+        self.chat, self.batch_size = chat, chat.batch_size
+        self.shortlister = CosineScorer(device=getattr(chat, "device", None))
+
+    def load(self) -> None:
+        self.chat.load()
+
+    def _settings(self) -> object:
+        return self.chat.identity, QUESTION, CHAT_TEXT_CHARACTERS
+
+    def _score_batch(self, pairs: list[tuple[str, str]]) -> list[float]:
+        questions = (QUESTION.format(text=text[:CHAT_TEXT_CHARACTERS], description=claim) for text, claim in pairs)
+        return self.chat.agreement([[{"role": "user", "content": question}] for question in questions])
+
+
+Scorer: TypeAlias = CosineScorer | PairScorer
+ScorerLike: TypeAlias = Literal["cosine", "entailment"] | Scorer | Chat
+
+
+def as_scorer(scorer: ScorerLike) -> Scorer:
+    if isinstance(scorer, Scorer):
+        return scorer
+    if isinstance(scorer, Chat):
+        return ChatScorer(scorer)
+    if scorer in ("cosine", "entailment"):
+        return CosineScorer() if scorer == "cosine" else EntailmentScorer()
+    raise ValueError(
+        "`scorer` must be 'entailment', 'cosine', an `EntailmentScorer`, a `CosineScorer`, a `ChatModel` or a "
+        f"`ChatEndpoint`; got {scorer!r}."
+    )

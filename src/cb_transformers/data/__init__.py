@@ -1,0 +1,1 @@
+"""Reading the columns of a data set, and the demo's data."""

@@ -1,0 +1,123 @@
+# Restaurant reviews by sentiment. Model-written and model-labelled.
+negative:
+  - The soup was cold and tasted of nothing.
+  - My steak was burnt outside and raw inside.
+  - Soggy pizza with rubbery cheese.
+  - The fish smelled off and I could not finish it.
+  - Bland curry, dry rice and stale bread.
+  - The pasta was overcooked and far too salty.
+  - Greasy fries and a burger like cardboard.
+  - The cake was dry and the coffee was awful.
+  - Tough chicken in a watery sauce.
+  - The worst noodles I have ever eaten.
+  - The waiter rolled his eyes when we asked for water.
+  - Our server was rude from start to finish.
+  - The manager shouted at us for moving a chair.
+  - The hostess snapped at my mother.
+  - Surly staff who clearly did not want us there.
+  - The bartender insulted my friend and walked off.
+  - The waitress was impolite and slammed our plates down.
+  - The owner laughed in my face when I complained.
+  - We were treated like a nuisance by the staff.
+  - The cashier was hostile and never said a word of thanks.
+  - We waited an hour for our starters.
+  - It took forty minutes just to get a menu.
+  - The kitchen was so slow that we missed our train.
+  - Two hours for a simple lunch is absurd.
+  - We stood in line forever despite having booked.
+  - Our drinks took ages to arrive.
+  - The service was painfully slow all evening.
+  - I waited so long for the bill that I nearly left.
+  - Endless delays between every course.
+  - After ninety minutes we still had no dinner.
+  - Thirty dollars for a tiny salad is robbery.
+  - Wildly overpriced for what you get.
+  - The bill was twice what the meal was worth.
+  - They charge a fortune for tap water and bread.
+  - Far too expensive for such small portions.
+  - The prices are outrageous.
+  - Dinner cost us a week of wages.
+  - The wine list is a rip-off.
+  - You pay luxury prices for a plain sandwich.
+  - Much too costly to visit again.
+  - The tables were sticky and the floor was filthy.
+  - I saw a cockroach run under the counter.
+  - There was old lipstick on my glass.
+  - The toilets were disgusting.
+  - Grimy forks and stained tablecloths.
+  - The dining room smelled of rubbish and needed a mop.
+  - Crumbs and grease covered every seat.
+  - Mould on the walls and flies everywhere.
+  - The plates had not been washed properly.
+  - A dirty, dusty place that nobody cleans.
+  - Rude waiters and tasteless food.
+  - We waited an hour for a cold, bland stew.
+  - Expensive, and the kitchen looked filthy.
+  - The server was nasty and the bill was huge.
+  - Slow service in a grubby room.
+  - The burger was terrible and cost far too much.
+  - The staff were unfriendly and the tables were dirty.
+  - After a long wait, the waiter was rude to us.
+  - The room is pretty, but the food was dreadful.
+  - The pie was fine, but the waitress was horrible to us.
+positive:
+  - The soup was rich and full of flavour.
+  - My steak was juicy and cooked perfectly.
+  - Crisp pizza with wonderful fresh toppings.
+  - The fish was delicate and absolutely delicious.
+  - Fragrant curry, fluffy rice and warm bread.
+  - The pasta was the tastiest I have had in years.
+  - Golden fries and a superb burger.
+  - The cake was heavenly and the coffee was excellent.
+  - Tender chicken in a gorgeous sauce.
+  - The best noodles I have ever eaten.
+  - The waiter greeted us with a big smile.
+  - Our server was kind from start to finish.
+  - The manager came over to welcome us warmly.
+  - The hostess was so sweet to my mother.
+  - Cheerful staff who made us feel at home.
+  - The bartender was charming and chatty.
+  - The waitress was polite and very helpful.
+  - The owner remembered our names and thanked us.
+  - We were treated like family by the staff.
+  - The cashier was friendly and patient with the children.
+  - Our starters arrived within five minutes.
+  - We had menus and drinks the moment we sat down.
+  - The kitchen was so quick that we caught an earlier train.
+  - In and out in twenty minutes, ideal for lunch.
+  - We were seated at once and served right away.
+  - Our drinks came in no time.
+  - The service was prompt all evening.
+  - They brought the bill as soon as I asked.
+  - Every course came swiftly.
+  - Dinner was on the table faster than we expected.
+  - Five dollars for a huge salad is a bargain.
+  - Very cheap for what you get.
+  - The bill was half what I expected.
+  - They charge next to nothing for a full meal.
+  - Big portions at tiny prices.
+  - The prices are very reasonable.
+  - We fed the whole family for a few coins.
+  - The wine list is surprisingly affordable.
+  - You pay very little for a proper lunch.
+  - Inexpensive enough to visit every week.
+  - The dining room is bright and beautiful.
+  - A cosy place with candles and a fireplace.
+  - We loved the calm, elegant interior.
+  - The terrace has a lovely view of the river.
+  - Soft music and comfortable chairs.
+  - The room was spotless and smelled of flowers.
+  - A charming little space with a relaxed atmosphere.
+  - Gorgeous decor and plenty of light.
+  - The garden room is peaceful and pretty.
+  - A warm, inviting place to sit and talk.
+  - Friendly waiters and tasty food.
+  - A delicious stew, served in minutes.
+  - Cheap, and the room is lovely.
+  - The server was delightful and the bill was small.
+  - Quick service in a stylish room.
+  - The burger was fantastic and cost very little.
+  - The staff were welcoming and the room was cosy.
+  - We were served quickly by a very nice waiter.
+  - The room is plain, but the food was marvellous.
+  - The pie was ordinary, but the waitress was wonderful to us.

@@ -1,0 +1,125 @@
+# Sentences by topic. Model-written and model-labelled.
+Sports:
+  - The striker scored twice and the home team won the match.
+  - Our coach called a timeout with ten seconds left in the game.
+  - She won the tennis final in three close sets.
+  - The goalkeeper saved a penalty in the last minute.
+  - Fans filled the stadium for the first game of the season.
+  - He broke the world record in the hundred metre sprint.
+  - The team lost the championship by a single point.
+  - A late touchdown sent the visitors into the playoffs.
+  - The pitcher struck out nine batters in six innings.
+  - They trained all winter to win a medal at the Olympics.
+  - The referee sent off two players before half time.
+  - It was the best goal that the league has seen this season.
+  - The captain lifted the trophy in front of the cheering crowd.
+  - We watched the runners cross the finish line of the marathon.
+  - The boxer knocked out the champion in the fifth round.
+  - An injury will keep the quarterback out of the next game.
+  - The club signed a young defender for the new season.
+  - This year the basketball team has won every home game.
+  - The golfer sank a long putt to win the tournament.
+  - After the match the players thanked their fans.
+  - The cyclist took the lead on the last lap of the race.
+  - I play football with my team every Saturday.
+  - The hockey game went to overtime after a late goal.
+  - Both teams played hard and the match ended in a draw.
+  - The swimmer beat her rivals and took the gold medal.
+  - There are only three games left before the cup final.
+  - The coach praised his players for a strong second half.
+  - In the ninth inning he hit a home run to win the game.
+  - The rugby team scored four tries and topped the league.
+  - You could hear the crowd roar when the winning goal went in.
+Cooking:
+  - Chop the onions and fry them in butter until they are soft.
+  - The bread needs forty minutes in a hot oven.
+  - She stirred fresh basil into the tomato sauce.
+  - Whisk the eggs with sugar and then fold in the flour.
+  - The soup tastes better with a little garlic and black pepper.
+  - He roasted the chicken with lemon and rosemary.
+  - Boil the pasta in salted water for ten minutes.
+  - A spoonful of honey makes the salad dressing sweeter.
+  - The chef grilled the fish and served it with rice.
+  - They baked an apple pie with cinnamon for dessert.
+  - The recipe calls for two cups of milk and a pinch of salt.
+  - It is best to let the dough rise before you bake it.
+  - The stew should simmer until the beef is tender.
+  - We made pancakes with butter and maple syrup for breakfast.
+  - Melt the chocolate slowly and pour it over the cake.
+  - An iron pan gives the steak a crisp brown crust.
+  - The potatoes are mashed with cream and grated cheese.
+  - This curry gets its flavour from ginger and fresh chilli.
+  - The vegetables are sliced thin and tossed in olive oil.
+  - After cooking the rice, season it with vinegar and salt.
+  - The cookies are ready when their edges turn golden.
+  - I cook the mushrooms with garlic and a splash of wine.
+  - The sauce thickens as you stir it over a low heat.
+  - Both the carrots and the beans go into the pot of soup.
+  - The kitchen smelled of fresh bread and roasted coffee.
+  - There is plenty of butter and sugar in this cake recipe.
+  - The noodles are fried with egg, onion and soy sauce.
+  - In a large bowl, mix the flour with the yeast and warm water.
+  - The pizza is topped with cheese, tomatoes and olives.
+  - You can serve the salmon with lemon and a green salad.
+Weather:
+  - Heavy rain and strong winds will reach the coast tonight.
+  - The forecast promises sunshine and clear skies all weekend.
+  - Snow fell all night and the temperature dropped below freezing.
+  - Thick fog covered the valley until late in the morning.
+  - The storm brought thunder, lightning and hail to the north.
+  - A cold front will bring showers by the afternoon.
+  - Temperatures will climb to thirty degrees during the heat wave.
+  - The hurricane is moving west with winds of ninety miles an hour.
+  - Dark clouds gathered and the rain began to pour.
+  - They expect frost and icy winds early tomorrow morning.
+  - The air is warm and humid, with a chance of thunderstorms.
+  - It will be cloudy and cool, with light rain in the evening.
+  - The blizzard left two feet of snow on the hills.
+  - We had a dry, hot summer with hardly any rain.
+  - Tomorrow will be mild and sunny, with a gentle breeze.
+  - An area of low pressure is bringing wet and windy weather.
+  - The wind will ease overnight and the skies will clear.
+  - This winter has been the coldest and snowiest in years.
+  - The drizzle will turn to sleet as the air gets colder.
+  - After the storm the sun came out and a rainbow appeared.
+  - The rain flooded the roads and more showers are on the way.
+  - I woke up to grey skies and a bitter north wind.
+  - The weather will stay warm and dry for the rest of the week.
+  - Both days will bring scattered showers and gusty winds.
+  - The morning mist will lift to give a bright, sunny day.
+  - There is a warning of tornadoes and severe storms today.
+  - The clouds will thicken and snow will fall after dark.
+  - In the south it will be hot, with highs near forty degrees.
+  - The monsoon brought weeks of heavy rain and floods.
+  - You will need an umbrella, because rain is forecast all day.
+Space:
+  - The rocket carried four astronauts into orbit around the Earth.
+  - A new telescope has found a planet circling a distant star.
+  - The rover sent back pictures from the surface of Mars.
+  - Astronomers discovered a black hole at the centre of the galaxy.
+  - The spacecraft will land on the Moon after a four day flight.
+  - She spent six months aboard the space station.
+  - Saturn has bright rings and dozens of icy moons.
+  - The comet passes close to the Sun once in seventy years.
+  - Light from that galaxy takes millions of years to reach Earth.
+  - They launched a satellite to map the stars of the Milky Way.
+  - The probe flew past Jupiter on its way out of the solar system.
+  - It is the largest asteroid that orbits between Mars and Jupiter.
+  - The astronauts left the capsule for a long spacewalk.
+  - We looked at the craters of the Moon through a telescope.
+  - Stars are born inside a nebula and some die in a supernova.
+  - An orbiter found signs of ice at the poles of the planet.
+  - The mission will bring lunar rocks back to Earth.
+  - This star is ten times as massive as our Sun.
+  - The universe holds billions of galaxies, each full of stars.
+  - After launch the rocket released the satellite into orbit.
+  - The crew of the space station watched the Earth turn below.
+  - I hope that astronauts will one day walk on Mars.
+  - The planet Venus orbits closer to the Sun than the Earth does.
+  - Both spacecraft have now left the solar system.
+  - The telescope captured two galaxies colliding in deep space.
+  - There may be an ocean under the ice of that distant moon.
+  - The lander touched down on the far side of the Moon.
+  - In orbit the astronauts float freely inside their spacecraft.
+  - The gravity of a black hole can tear a star apart.
+  - You can see the planets and the Milky Way with a small telescope.

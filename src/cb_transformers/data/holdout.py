@@ -1,0 +1,38 @@
+"""Holding out validation rows."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+from datasets import Dataset
+
+from .columns import fold, read_column
+
+SHARE = 0.1
+MOST_ROWS = 2000
+
+
+def hold_out(data: Dataset, seed: int) -> tuple[Dataset, Dataset | None]:
+    """Split off a tenth of each class, up to about 2,000 rows in all, from `text` and lists of `label`.
+
+    The copies of a text stay together, and every class keeps a row to train on.
+    """
+    labels = [list(map(fold, each)) for each in read_column(data, "label")]
+    copies = defaultdict(list)
+    for row, text in enumerate(read_column(data, "text")):
+        copies[fold(text)].append(row)
+    groups, left = list(copies.values()), Counter(label for each in labels for label in each)
+    strata = defaultdict(list)
+    for index in np.random.default_rng(seed).permutation(len(groups)):
+        strata[min(labels[groups[index][0]], key=left.__getitem__, default=None)].append(groups[index])
+
+    held: list[int] = []
+    share = min(SHARE, MOST_ROWS / len(data))
+    for stratum in strata.values():
+        for rows in stratum[: round(share * len(stratum))]:
+            taken = Counter(label for row in rows for label in labels[row])
+            if all(left[label] > count for label, count in taken.items()):
+                held += rows
+                left -= taken
+    if not held:
+        return data, None
+    return data.select(np.setdiff1d(np.arange(len(data)), held)), data.select(sorted(held))

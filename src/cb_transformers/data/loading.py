@@ -1,0 +1,44 @@
+"""The command line's table reader, for scripts."""
+
+import os
+from collections.abc import Sequence
+
+from datasets import Dataset
+
+from .columns import fold, label_names, read_column
+from .labelled import labelled_data
+from .readers import TableFormat, read_table
+
+
+def load_table(
+    source: str | os.PathLike,
+    *,
+    text_column: str | Sequence[str] = (),
+    label_column: str | None = None,
+    label_separator: str | None = None,
+    labels: Sequence[str] | None = None,
+    concepts: Sequence[str] = (),
+    encoding: str = "utf-8",
+    sheet: str | None = None,
+    subset: str | None = None,
+    split: str = "train",
+) -> Dataset:
+    """Read a labelled table as `cb-transformers train` does, into the columns `text` and `label`.
+
+    A label is a name, in its most common spelling. If any row has several or none, every row holds a list.
+
+    Args:
+        source: A CSV, TSV, JSON, JSON Lines, Parquet or Excel file, or a Hub data set.
+        text_column, label_column: By default, those with the usual names. Several text columns are joined.
+        label_separator: What stands between a cell's labels.
+        labels: The labels that may occur, such as the training rows' when these are for validation.
+        concepts: The names of concepts. A column named after one is kept, as your own labels for it.
+        subset, split: Of a Hub data set.
+    """
+    text_columns = [text_column] if isinstance(text_column, str) else text_column
+    form = TableFormat(text_columns, label_column, label_separator, encoding, sheet, subset)
+    data = labelled_data(read_table(source, form, [split]), form, classes=labels, concepts=concepts)
+    spelling = {fold(name): name for name in labels or label_names(data, "label")}
+    rows = [[spelling[fold(name)] for name in names] for names in read_column(data, "label")]
+    is_single = all(len(names) == 1 for names in rows)
+    return data.remove_columns("label").add_column("label", [names[0] for names in rows] if is_single else rows)

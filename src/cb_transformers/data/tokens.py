@@ -1,0 +1,50 @@
+"""How many tokens a model can read, and cutting texts to fit."""
+
+from collections.abc import Sequence
+
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+LONGEST = 2**31 - 1
+
+
+def token_limit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int:
+    """The longest input that both the tokenizer and the model's positions allow."""
+    # The tokenizer saved with a trained classifier holds the length it was trained at, which is no limit.
+    is_trained = getattr(model.config, "max_seq_length", None) and hasattr(model.config, "max_windows")
+    allowed = LONGEST if is_trained else min(tokenizer.model_max_length, LONGEST)
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return allowed
+    words = model.get_input_embeddings()
+    for module in model.modules():
+        is_position_table = (
+            isinstance(module, nn.Embedding) and module is not words and module.num_embeddings == positions
+        )
+        if is_position_table and module.padding_idx is not None:
+            # Such a table, as in RoBERTa, numbers the first token one past its padding row.
+            return min(allowed, positions - module.padding_idx - 1)
+    return min(allowed, positions)
+
+
+def encode_texts(
+    tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], max_length: int
+) -> tuple[list[list[int]], list[bool]]:
+    """Each text's tokens, and whether it had to be cut."""
+
+    def encode(texts: Sequence[str], length: int) -> list[list[int]]:
+        settings = {"truncation": True, "max_length": length, "return_attention_mask": False, "verbose": False}
+        return tokenizer(list(texts), **settings)["input_ids"]
+
+    rows = encode(texts, max_length + 1)
+    cut = [len(ids) > max_length for ids in rows]
+    return [
+        encode([text], max_length)[0] if too_long else ids
+        for text, ids, too_long in zip(texts, rows, cut, strict=True)
+    ], cut
+
+
+def special_frame(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """How many special tokens the tokenizer puts before a text, and how many after."""
+    special = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+    return [special.index(0), special[::-1].index(0)]

@@ -1,0 +1,361 @@
+"""CB-LLM's steerable language model."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    Cache,
+    GenerationConfig,
+    GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.modeling_utils import slice_logits_to_keep
+from transformers.utils import ModelOutput, can_return_tuple
+from transformers.utils.deprecation import deprecate_kwarg
+
+from .backbone import (
+    BackboneLike,
+    UnsupportedBackboneError,
+    evaluating,
+    leading_padding,
+    load_backbone,
+    text_model,
+    trial_run,
+    without_pooler,
+)
+from .bottleneck import CausalLMBottleneck
+from .concept import ConceptsLike, parse_concepts
+from .configuration_cbllm import CBLLMCausalLMConfig
+from .intervention import Intervention
+from .modeling_cbllm import CBLLMPreTrainedModel, CBLLMTaskModel
+from .tokenization import enable_generation, find_tokenizer
+
+
+@dataclass
+class CBLLMModelOutput(ModelOutput):
+    """
+    Args:
+        last_hidden_state: The head's input: the unsupervised part plus the concepts' contribution.
+        backbone_state: The backbone's last hidden state, from which both are computed.
+        concept_logits: The concept layer's output, before removals and the softmax or sigmoid.
+    """
+
+    last_hidden_state: Tensor | None = None
+    cache: Cache | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+    concepts: Tensor | None = None
+    predicted_concepts: Tensor | None = None
+    backbone_state: Tensor | None = None
+    concept_logits: Tensor | None = None
+
+
+@dataclass
+class CBLLMCausalLMOutput(ModelOutput):
+    """
+    Args:
+        loss: The token cross-entropy, if `labels` were given.
+        concepts: `(batch, tokens, concepts)`, after any intervention.
+        predicted_concepts: What the model itself read, at each token, of the text up to there.
+        loss_terms: The other terms, unweighted and by name, if `concept_labels` were given.
+    """
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    cache: Cache | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+    concepts: Tensor | None = None
+    predicted_concepts: Tensor | None = None
+    loss_terms: dict[str, Tensor] | None = None
+
+
+class CBLLMModel(CBLLMPreTrainedModel):
+    """The backbone and the bottleneck, without the head.
+
+    TRL's trainers multiply this model's `last_hidden_state` by the head themselves, so the bottleneck has to be here.
+    """
+
+    config: CBLLMCausalLMConfig
+
+    def __init__(self, config: CBLLMCausalLMConfig) -> None:
+        super().__init__(config)
+        self.backbone = without_pooler(AutoModel.from_config(config.text_config))
+        self.cb_bottleneck = CausalLMBottleneck(config)
+        self.post_init()
+
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        intervene: Intervention | None = None,
+        intervention_rule: Tensor | None = None,
+        **kwargs: Any,
+    ) -> CBLLMModelOutput:
+        tokens = input_ids if input_ids is not None else inputs_embeds
+        if tokens is None:
+            raise ValueError("Pass `input_ids` or `inputs_embeds`.")
+        if intervene is not None:
+            if intervention_rule is not None:
+                raise ValueError("Pass `intervene` or `intervention_rule`, not both.")
+            intervention_rule = self._rule(intervene, len(tokens))
+        if position_ids is None and isinstance(attention_mask, Tensor) and attention_mask.ndim == 2:
+            # As `generate` does, so that padding on the left does not move a row's text.
+            positions = torch.arange(attention_mask.shape[1], device=attention_mask.device)
+            position_ids = (positions - leading_padding(attention_mask)).clamp(min=0)[:, -tokens.shape[1] :]
+
+        outputs = self.backbone(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=self.config.use_cache if use_cache is None else use_cache,
+            return_dict=True,
+            **kwargs,
+        )
+        mixed, concepts, predicted, concept_logits = self.cb_bottleneck(outputs.last_hidden_state, intervention_rule)
+
+        return CBLLMModelOutput(
+            last_hidden_state=mixed,
+            cache=outputs.get("cache"),
+            hidden_states=outputs.get("hidden_states"),
+            attentions=outputs.get("attentions"),
+            concepts=concepts,
+            predicted_concepts=predicted,
+            backbone_state=outputs.last_hidden_state,
+            concept_logits=concept_logits,
+        )
+
+
+class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
+    """A language model that is steered through named concepts.
+
+    `logits = lm_head(unsupervised(h) + up(concepts))`, where `h` is the backbone's last hidden state and `lm_head` its
+    pretrained head. After Sun, Oikarinen, Ustun and Weng, *Concept Bottleneck Large Language Models*, ICLR 2025.
+    """
+
+    config: CBLLMCausalLMConfig
+    base_model_prefix = "model"
+    task_auto_class = "AutoModelForCausalLM"
+
+    def __init__(self, config: CBLLMCausalLMConfig) -> None:
+        super().__init__(config)
+        self.model = CBLLMModel(config)
+        self.lm_head = nn.Linear(self.bottleneck.up.out_features, config.text_config.vocab_size, config.lm_head_bias)
+        # Where the embeddings sit depends on the family.
+        embeddings = self.get_input_embeddings()
+        path = next(name for name, module in self.named_modules() if module is embeddings)
+        self._tied_weights_keys = {"lm_head.weight": f"{path}.weight"}
+        self.post_init()
+
+    @classmethod
+    def from_backbone(
+        cls,
+        backbone: BackboneLike,
+        concepts: ConceptsLike,
+        *,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Put a new bottleneck into a pretrained language model. Until it is trained, the logits are the backbone's.
+
+        Args:
+            backbone: A Hub name, a folder, or a loaded model, whose weights are then shared and not copied.
+            concepts: A `ConceptSet`, or the list or mapping that would build one.
+            processing_class: The tokenizer to save with the model; by default the backbone's.
+            **kwargs: Fields of the config, such as `exclusive`. The rest go to the backbone's `from_pretrained`.
+        """
+        config_kwargs, loader_kwargs = cls._split_keywords(parse_concepts(concepts), kwargs)
+        stock = load_backbone(backbone, AutoModelForCausalLM, loader_kwargs)
+        decoder, head = text_model(stock), stock.get_output_embeddings()
+        if not stock.can_generate() or not isinstance(head, nn.Linear):
+            raise UnsupportedBackboneError(
+                stock.config,
+                f"{type(stock).__name__} has no linear head for the next token; see `AutoModelForCausalLM`",
+            )
+        if not head.weight.is_floating_point():
+            raise UnsupportedBackboneError(stock.config, "its head is quantised; list it in `llm_int8_skip_modules`")
+        config_kwargs |= {
+            "state_size": head.in_features,
+            "lm_head_bias": head.bias is not None,
+            "tie_word_embeddings": head.weight is decoder.get_input_embeddings().weight,
+        }
+        model = cls._around(stock, decoder, config_kwargs)
+        model.lm_head = head
+        model.generation_config = copy.deepcopy(stock.generation_config)
+        _check_same_predictions(model, stock)
+        if processing_class is None:
+            processing_class = find_tokenizer(stock.name_or_path, stock.config, loader_kwargs)
+        model.set_processing_class(processing_class)
+        return model
+
+    def set_processing_class(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
+        """Save `tokenizer` with this model from now on.
+
+        It is changed in place so that it pads on the left and opens each text with a start token.
+        """
+        super().set_processing_class(tokenizer)
+        if tokenizer is not None:
+            enable_generation(tokenizer, self.generation_config.bos_token_id)
+            for name in ("bos_token_id", "pad_token_id"):
+                if getattr(self.generation_config, name) is None:
+                    setattr(self.generation_config, name, getattr(tokenizer, name))
+
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        concept_labels: Tensor | None = None,
+        intervene: Intervention | None = None,
+        intervention_rule: Tensor | None = None,
+        **kwargs: Any,
+    ) -> CBLLMCausalLMOutput:
+        """
+        Args:
+            concept_labels: `(batch, concepts)`, in [0, 1], with NaN where not known.
+            intervene: The concepts to set for this call: a name, a mapping from names to numbers, "on" or "off", a
+                list with a mapping or None per row, or a `(batch, concepts)` tensor with NaN for "leave alone".
+            intervention_rule: Internal: `intervene` as `generate` hands it to each step, already checked.
+        """
+        outputs = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            intervene=intervene,
+            intervention_rule=intervention_rule,
+            return_dict=True,
+            **kwargs,
+        )
+        logits = self.lm_head(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
+        logits = _rescale_like_backbone(logits, self.config.text_config)
+
+        loss = loss_terms = None
+        if labels is not None:
+            loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
+        if concept_labels is not None:
+            token_mask = supervised_positions(outputs.concept_logits, attention_mask, labels)
+            loss_terms = self.bottleneck.loss_terms(
+                outputs.backbone_state, outputs.concept_logits, concept_labels, token_mask, self.lm_head.weight
+            )
+
+        return CBLLMCausalLMOutput(
+            loss=loss,
+            logits=logits,
+            cache=outputs.cache,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+            concepts=outputs.concepts,
+            predicted_concepts=outputs.predicted_concepts,
+            loss_terms=loss_terms,
+        )
+
+    def generate(
+        self,
+        inputs: Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
+        *args: Any,
+        intervene: Intervention | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Generate as any transformers model does, with `intervene` (see `forward`) applied at every step."""
+        if any(
+            getattr(config, "intervene", None) is not None for config in (generation_config, self.generation_config)
+        ):
+            raise ValueError("A generation config cannot hold `intervene`. Pass it to `generate` as an argument.")
+        if intervene is not None:
+            assistant = kwargs.get("assistant_model")
+            if assistant is not None and getattr(assistant.config, "concept_names", None) != self.config.concept_names:
+                raise ValueError("With `intervene`, the `assistant_model` must have the same concepts as this model.")
+            prompts = [inputs, kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
+            # With no prompt, each row of the intervention starts a text.
+            rows_listed = isinstance(intervene, Tensor | Sequence) and not isinstance(intervene, str)
+            default_size = len(intervene) if rows_listed else 1
+            batch_size = next((len(prompt) for prompt in prompts if prompt is not None), default_size)
+            kwargs["intervention_rule"] = self._rule(intervene, batch_size)
+        return super().generate(inputs, generation_config, *args, **kwargs)
+
+    def generate_batch(self, *args: Any, **kwargs: Any) -> Any:
+        if any(kwargs.get(name) is not None for name in ("intervene", "intervention_rule")):
+            raise ValueError("Continuous batching cannot honour `intervene`. Use `generate` with another cache.")
+        return super().generate_batch(*args, **kwargs)
+
+
+def supervised_positions(states: Tensor, attention_mask: Tensor | None, labels: Tensor | None) -> Tensor:
+    """The `(batch, tokens)` mask of where concepts are learned: wherever the next token is, or else at every token."""
+    mask = torch.ones(states.shape[:2], dtype=torch.bool, device=states.device)
+    if attention_mask is not None and attention_mask.ndim == 2:
+        mask = mask & attention_mask[:, -mask.shape[1] :].to(mask)
+    if labels is not None:
+        mask = mask & F.pad(labels[:, 1:] != -100, (0, 1)).to(mask)
+    return mask
+
+
+def _rescale_like_backbone(logits: Tensor, config: PreTrainedConfig) -> Tensor:
+    """What some families do after their head. TRL does it too, which is why it is not in the base model."""
+    for name in ("logit_scale", "output_multiplier", "lm_head_multiplier"):
+        if (factor := getattr(config, name, None)) is not None:
+            logits = logits * factor
+    if (divisor := getattr(config, "logits_scaling", None)) is not None:
+        logits = logits / divisor
+    if (cap := getattr(config, "final_logit_softcapping", None)) is not None:
+        logits = torch.tanh(logits / cap) * cap
+    return logits
+
+
+def _check_same_predictions(model: CBLLMForCausalLM, stock: PreTrainedModel) -> None:
+    def same(ours: Tensor, theirs: Tensor) -> bool:
+        tolerance = max(1e-4, 4 * torch.finfo(stock.dtype).eps) * float(theirs.abs().max())
+        return ours.shape == theirs.shape and float((ours.to(theirs) - theirs).abs().max()) <= tolerance
+
+    with trial_run(stock) as input_ids, evaluating(model):
+        logits = model(input_ids, use_cache=False).logits
+        if not same(logits, stock(input_ids, return_dict=True).logits):
+            raise UnsupportedBackboneError(stock.config, "its head does more than project the last hidden state")
+        if not same(logits[0, :-1], logits[1, :-1]):
+            raise UnsupportedBackboneError(stock.config, "it is not causal: its predictions depend on later tokens")
+
+        settings = GenerationConfig(
+            max_new_tokens=2,
+            do_sample=False,
+            num_beams=1,
+            num_return_sequences=1,
+            pad_token_id=0,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        ours, theirs = (
+            each.generate(input_ids, settings, attention_mask=torch.ones_like(input_ids)).logits[-1]
+            for each in (model, stock)
+        )
+        if not same(ours, theirs):
+            raise UnsupportedBackboneError(stock.config, "it needs generation code of its own")
+
+
+__all__ = ["CBLLMForCausalLM", "CBLLMModel"]

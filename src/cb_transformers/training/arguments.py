@@ -1,0 +1,74 @@
+"""`CBTrainingArguments`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import TrainingArguments
+
+
+def _argument(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass
+class CBTrainingArguments(TrainingArguments):
+    """`TrainingArguments` with the settings of a concept bottleneck. A setting left at None gets the model's default.
+
+    These defaults differ from `TrainingArguments`': `learning_rate`, `per_device_train_batch_size`, `warmup_steps`,
+    `logging_steps` and `hub_strategy`.
+    """
+
+    learning_rate: float | None = _argument(None, "The backbone's learning rate: 1e-4, or 1e-3 with PEFT.")
+    per_device_train_batch_size: int = _argument(16, "The batch size per device for training.")
+    warmup_steps: float = _argument(0.06, "The number of warm-up steps, or their share if below 1.")
+    logging_steps: float = _argument(0.1, "The number of steps between logs, or their share if below 1.")
+    hub_strategy: str = _argument("end", "When to push. Only 'end' is supported: a checkpoint lacks the final fit.")
+
+    # Data
+    text_column: str = _argument("text", "The column of texts.")
+    label_column: str = _argument("label", "The column of classes or, for a language model, of concepts.")
+    max_length: int | None = _argument(None, "Cut texts to this many tokens: the model's saved length, else 512.")
+
+    # Losses
+    bottleneck_learning_rate: float = _argument(1e-2, "The learning rate of the new layers.")
+    concept_loss_weight: float | None = _argument(
+        None, "The weight of the concepts' cross-entropy: 5 for a classifier, 0.3 for a language model."
+    )
+    entropy_loss_weight: float = _argument(1.0, "Language model: the weight of the detector's negative entropy.")
+    detection_loss_weight: float = _argument(1.0, "Language model: the weight of the detector's cross-entropy.")
+    elastic_net_weight: float | None = _argument(
+        None, "The weight of the elastic net: 7e-4 on a classifier's head, 0.01 on concept-to-token weights."
+    )
+    class_weights: dict[str, float] | str | None = _argument(
+        None, "Classifier: 'balanced', or a weight by class name. By default every row counts the same."
+    )
+
+    # Fits
+    final_head_fit: bool = _argument(True, "Classifier: end training with the exact sparse fit of the head.")
+    head_concepts_per_class: int | None = _argument(None, "Classifier: the most weights that fit leaves a class.")
+    eraser_fits: int = _argument(5, "Language model: how often to fit the eraser, from start to end. 0 turns it off.")
+    eraser_rows: int = _argument(2000, "Language model: the rows of the eraser's last fit. Others read a quarter.")
+    calibration_samples: int = _argument(
+        32, "Language model: the texts sampled per concept and strength to calibrate 'on'. 0 turns it off."
+    )
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            is_ours = name.endswith("_weight") or name in (
+                "bottleneck_learning_rate",
+                "eraser_fits",
+                "calibration_samples",
+            )
+            if is_ours and value is not None and not 0 <= value < math.inf:
+                raise ValueError(f"`{name}` must be a finite number that is not negative, got {value}.")
+        for name in ("max_length", "eraser_rows"):
+            if (value := getattr(self, name)) is not None and value < 2:
+                raise ValueError(f"`{name}` must be at least 2, got {value}.")
+        if self.head_concepts_per_class is not None and not (self.head_concepts_per_class > 0 and self.final_head_fit):
+            raise ValueError("`head_concepts_per_class` must be at least 1, and needs `final_head_fit`.")
+        if self.push_to_hub and self.hub_strategy != "end":
+            raise ValueError(
+                "`hub_strategy` must be 'end'. The others push checkpoints, which hold pickles and no final fit."
+            )
+        super().__post_init__()

@@ -1,0 +1,89 @@
+"""Fitting the language model's eraser: least-squares concept erasure (LEACE; Belrose et al., 2023)."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..models.backbone import evaluating
+from ..models.losses import known_targets
+from ..models.modeling_cbllm_causal_lm import supervised_positions
+from .statistics import Moments, fix_standardisation, floored_std
+
+# Added to the correlation matrix, which a final layer norm makes singular. The erasure stays exact.
+RIDGE = 1e-3
+
+
+def solve_eraser(covariance: Tensor, cross_covariance: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """Return the `(rank, width)` probes and directions of the least edit that leaves no covariance with concepts.
+
+    If the concepts span more than `rank` directions, the strongest are erased.
+
+    Args:
+        covariance: `(width, width)`, of the states.
+        cross_covariance: `(width, concepts)`, between the states and the concept labels.
+    """
+    root = torch.linalg.cholesky(covariance + RIDGE * floored_std(covariance.diag()).square().diag())
+    whitened = torch.linalg.solve_triangular(root, cross_covariance, upper=False)
+    vectors, values, _ = torch.linalg.svd(whitened, full_matrices=False)
+    spanned = min(rank, int((values > 1e-5).sum()))
+    basis = torch.zeros(len(root), rank).to(root)
+    basis[:, :spanned] = vectors[:, :spanned]
+    return torch.linalg.solve_triangular(root.T, basis, upper=True).T, (root @ basis).T
+
+
+def fit_eraser(
+    model: PreTrainedModel, batches: Iterable[dict[str, Tensor]], prior: Tensor, erase: bool = True
+) -> Moments:
+    """Fit the eraser on the token states of `batches`, and return the moments that it was fitted from.
+
+    The first fit also fixes the standardisation, and starts `up` so that the true concepts put back what is erased.
+
+    Args:
+        prior: Each concept's mean label, which stands in for an unknown one and so adds no covariance.
+        erase: False to fix the standardisation alone.
+    """
+    bottleneck, width = model.bottleneck, model.config.state_size
+    with evaluating(model):
+        moments = _token_moments(model, batches, prior)
+        state_mean, concept_mean = moments.mean[:width], moments.mean[width:]
+        joint = moments.covariance
+        covariance, cross_covariance = joint[:width, :width], joint[:width, width:]
+
+        is_first = not bottleneck.fitted
+        if is_first:
+            fix_standardisation(bottleneck, state_mean, covariance.diag())
+        if not erase:
+            return moments
+        probes, directions = solve_eraser(covariance, cross_covariance, model.config.eraser_rank)
+        bottleneck.eraser.mean.copy_(state_mean)
+        bottleneck.eraser.probes.copy_(probes)
+        bottleneck.eraser.directions.copy_(directions)
+        if is_first:
+            # Regressing the states on the labels gives the concepts' mean differences.
+            differences = cross_covariance @ torch.linalg.pinv(joint[width:, width:], atol=1e-6, hermitian=True)
+            weight = directions.T @ probes @ differences / bottleneck.state_std[:, None].to(joint)
+            bottleneck.up.weight.copy_(weight)
+            bottleneck.up.bias.copy_(-weight @ concept_mean)
+    return moments
+
+
+def _token_moments(model: PreTrainedModel, batches: Iterable[dict[str, Tensor]], prior: Tensor) -> Moments:
+    """The joint moments of the eraser's input and the concept labels."""
+    bottleneck = model.bottleneck
+    moments = Moments(model.config.state_size + model.config.num_concepts, bottleneck.kept.device)
+    for batch in batches:
+        outputs = model.model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False)
+        states = bottleneck.with_low_rank(outputs.backbone_state.to(bottleneck.state_mean))
+        targets, known = known_targets(batch["concept_labels"].to(states), model.config.exclusive)
+        labels = torch.where(known, targets, prior.to(states))[:, None].expand(-1, states.shape[1], -1)
+        # The first token's state is an outlier in most models, and says nothing about the text.
+        is_later = batch["attention_mask"].cumsum(1).to(states.device) > 1
+        mask = supervised_positions(states, batch["attention_mask"], batch.get("labels")) & is_later
+        moments.add(torch.cat([states[mask], labels[mask]], dim=1))
+    if not moments.count:
+        raise ValueError("The texts are too short to fit the eraser: none has a token between its first and its last.")
+    if not moments.mean.isfinite().all():
+        raise ValueError("The model's states are not finite, so its eraser cannot be fitted. Did training diverge?")
+    return moments

@@ -1,0 +1,59 @@
+"""Wrapping a model with PEFT so that the bottleneck trains and is saved, and unwrapping it."""
+
+import copy
+
+from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.utils import ModulesToSaveWrapper
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ..models.backbone import keep_trainable
+from ..models.modeling_cbllm import LOADER_STATE
+
+BOTTLENECK = "cb_bottleneck"
+
+
+def task_model(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def with_adapter(model: PreTrainedModel | PeftModel, peft_config: PeftConfig | None) -> PreTrainedModel | PeftModel:
+    """Apply `peft_config` if there is one, by default to all the backbone's linear layers, and check the result."""
+    keep_trainable(model)
+    has_adapter = hasattr(model, "peft_config")
+    if peft_config is None:
+        if has_adapter and not (isinstance(model, PeftModel) and isinstance(model.bottleneck, ModulesToSaveWrapper)):
+            raise ValueError(
+                "This model has an adapter with which the bottleneck would be lost. Pass a plain model and "
+                f"`peft_config=`, or a `PeftModel` made with `modules_to_save=[{BOTTLENECK!r}]`."
+            )
+        return model
+    if has_adapter:
+        raise ValueError("The model already has an adapter. Leave out `peft_config`, or merge the adapter first.")
+    if peft_config.is_prompt_learning:
+        raise ValueError(f"{type(peft_config).__name__} adds tokens that cannot be merged into the model. Use LoRA.")
+
+    peft_config = copy.deepcopy(peft_config)
+    peft_config.modules_to_save = list(dict.fromkeys([*(peft_config.modules_to_save or []), BOTTLENECK]))
+    if peft_config.target_modules is None and not getattr(peft_config, "target_parameters", None):
+        peft_config.target_modules = "all-linear"
+        peft_config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
+    return get_peft_model(model, peft_config)
+
+
+def merged(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
+    """The model with any adapter merged in. That takes a copy, so that training can go on."""
+    if not isinstance(model, PeftModel):
+        return model
+    model = copy.deepcopy(model)
+    if getattr(model, "hf_quantizer", None) is not None:
+        # Merging into quantised weights would round away most of what was learned.
+        name = model.active_adapter
+        config, adapter = model.peft_config[name], get_peft_model_state_dict(model, adapter_name=name)
+        plain = model.unload().dequantize()
+        vars(plain.config.text_config).pop("quantization_config", None)
+        for flag in LOADER_STATE:
+            vars(plain).pop(flag, None)
+        model = get_peft_model(plain, config)
+        set_peft_model_state_dict(model, adapter)
+    return model.merge_and_unload()

@@ -1,0 +1,24 @@
+"""How the command line trains a classifier, given only the number of rows."""
+
+import math
+from typing import Any
+
+import torch
+
+from ..hardware import has_fast_bfloat16
+
+BATCH_SIZE = 16
+FEWEST_STEPS = 300
+
+
+def default_schedule(rows: int, device: torch.device, epochs: float | None = None) -> dict[str, Any]:
+    """Keywords for `TrainingArguments`: 3 epochs, or on a small table as many as make 300 steps, up to 30."""
+    return {
+        "num_train_epochs": epochs or min(30, max(3, math.ceil(FEWEST_STEPS / math.ceil(rows / BATCH_SIZE)))),
+        "per_device_train_batch_size": BATCH_SIZE,
+        "train_sampling_strategy": "group_by_length",
+        "bf16": has_fast_bfloat16(device),
+        "use_cpu": device.type == "cpu",
+        "dataloader_pin_memory": device.type == "cuda",
+        "save_strategy": "no",
+    }

@@ -1,0 +1,119 @@
+"""The final fit of a classifier's head."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import logging
+
+from ..models.backbone import evaluating
+from ..models.configuration_cbllm import CBLLMSequenceClassificationConfig
+from ..models.tokenization import enable_padding
+from .classifier_rows import ClassWeights, with_classes, with_loss_weights
+from .elastic_net import solve_elastic_net, solve_with_limit
+from .peft_support import task_model
+from .rows import Collator, choose_max_length, choose_tokenizer, sample_rows, sorted_batches, token_inputs, tokenize
+from .thresholds import best_thresholds
+
+logger = logging.get_logger(f"transformers.{__name__}")
+
+DEFAULT_PENALTY = 7e-4
+MAX_ROWS = 100_000
+
+
+def fit_head(
+    model: PreTrainedModel,
+    data: Dataset,
+    *,
+    processing_class: PreTrainedTokenizerBase | None = None,
+    penalty: float = DEFAULT_PENALTY,
+    concepts_per_class: int | None = None,
+    class_weights: ClassWeights = None,
+    eval_data: Dataset | None = None,
+    text_column: str = "text",
+    label_column: str = "label",
+    batch_size: int = 32,
+) -> None:
+    """Fit a classifier's head again, in place, on the concepts that it reads in `data`. The backbone does not change.
+
+    The fit minimises `cross-entropy + penalty * sum(0.99 * |w| + 0.01 / 2 * w^2)`, which leaves many weights at
+    exactly 0. Past 100,000 rows it reads a fixed sample of that many.
+
+    Args:
+        concepts_per_class: The most concepts, for or against, on which a class's logit may depend.
+        class_weights: "balanced", or a weight by class name.
+        eval_data: The rows on which to choose a multi-label model's thresholds; by default `data`.
+    """
+    model = task_model(model)
+    if model.config.model_type != CBLLMSequenceClassificationConfig.model_type:
+        raise TypeError(f"`fit_head` needs a concept bottleneck classifier, got {type(model).__name__}.")
+    if not 0 <= penalty < math.inf:
+        raise ValueError(f"`penalty` must be a finite number that is not negative, got {penalty}.")
+    if concepts_per_class is not None and concepts_per_class < 1:
+        raise ValueError(f"`concepts_per_class` must be at least 1, got {concepts_per_class}.")
+    tokenizer = choose_tokenizer(model, processing_class)
+    enable_padding(tokenizer, model.config)
+
+    def prepare(data: Dataset) -> Dataset:
+        rows = tokenize(data, tokenizer, text_column, model.config.tokens_read(choose_max_length(model, tokenizer)))
+        return with_classes(rows, data, model.config, label_column)
+
+    rows = with_loss_weights(prepare(data), model.config, class_weights)
+    validation = rows if eval_data is None else prepare(eval_data)
+    fitter = HeadFitter(model, Collator(tokenizer.pad_token_id), batch_size, progress=True)
+    fitter.fit_weights(rows, penalty, concepts_per_class)
+    fitter.fit_thresholds(validation)
+
+
+@dataclass
+class HeadFitter:
+    """`fit_head`, on rows that are already prepared."""
+
+    model: PreTrainedModel
+    collator: Collator
+    batch_size: int
+    progress: bool
+
+    def fit_weights(self, rows: Dataset, penalty: float, concepts_per_class: int | None) -> None:
+        bottleneck = self.model.bottleneck
+        with evaluating(self.model):
+            concept_logits, labels, weights = self._read(rows, "Fitting the head")
+            bottleneck.fit_activations(concept_logits)
+            start = (bottleneck.head.weight.cpu(), bottleneck.head.bias.cpu())
+            problem = (bottleneck.activate(concept_logits).cpu(), labels, start, penalty)
+            if concepts_per_class is None:
+                weight, bias = solve_elastic_net(*problem, weights=weights)
+            else:
+                weight, bias = solve_with_limit(*problem, concepts_per_class, weights)
+            bottleneck.head.weight.copy_(weight)
+            bottleneck.head.bias.copy_(bias)
+        if not weight.any():
+            logger.warning(
+                f"With a penalty of {penalty:g} the head has no weight left, and gives every text the same answer. "
+                "The concepts do not tell the classes apart, or the penalty is too high."
+            )
+
+    def fit_thresholds(self, rows: Dataset) -> None:
+        bottleneck = self.model.bottleneck
+        if bottleneck.thresholds is None:
+            return
+        with evaluating(self.model):
+            concept_logits, labels, _ = self._read(rows, "Choosing thresholds")
+            probabilities = bottleneck.head(bottleneck.activate(concept_logits)).sigmoid()
+            bottleneck.thresholds.copy_(best_thresholds(probabilities.cpu(), labels))
+
+    def _read(self, rows: Dataset, task: str) -> tuple[Tensor, Tensor, Tensor]:
+        """The concepts' logits, the labels and their weights."""
+        parts, progress = [], task if self.progress else None
+        for batch in sorted_batches(
+            sample_rows(rows, MAX_ROWS), self.collator, self.batch_size, self.model.device, progress
+        ):
+            pooled, window_rows, _ = self.model.encode(**token_inputs(batch))
+            labels = batch["labels"].cpu()
+            weights = batch.get("loss_weights", torch.ones_like(labels)).cpu()
+            parts.append((self.model.bottleneck.read(pooled, window_rows), labels, weights))
+        concept_logits, labels, weights = map(torch.cat, zip(*parts, strict=True))
+        return concept_logits, labels, weights
