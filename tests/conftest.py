@@ -1,0 +1,55 @@
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+from functools import partial
+
+import pytest
+import torch
+from huggingface_hub import cached_assets_path
+from hypothesis import settings
+from transformers import AutoModelForSequenceClassification
+from transformers.utils import logging
+
+from cb_transformers.concepts import cache
+
+from . import tiny
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path_factory, monkeypatch):
+    """Each test starts without cached scores, and so do the processes that it starts."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(folder))
+    monkeypatch.setattr(cache, "cached_assets_path", partial(cached_assets_path, assets_dir=folder))
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """The folder of a tiny entailment model, which also serves to embed."""
+    folder = tiny.save_backbone(
+        tmp_path_factory.mktemp("nli"),
+        "bert",
+        AutoModelForSequenceClassification,
+        id2label={0: "neutral", 1: "contradiction", 2: "ENTAILMENT"},
+    )
+    tokenizer = tiny.tokenizer()
+    tokenizer.pad_token = "<pad>"
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def warnings_logged(caplog):
+    """`caplog`, hearing transformers' logger, through which the package warns."""
+    logging.add_handler(caplog.handler)
+    yield caplog
+    logging.get_logger().removeHandler(caplog.handler)

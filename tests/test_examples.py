@@ -1,0 +1,66 @@
+"""The example scripts, run as a user runs them, on tiny backbones."""
+
+import json
+
+import pytest
+from transformers import AutoModel, AutoModelForCausalLM
+
+from examples.data_arguments import DataArguments
+
+from . import tiny
+from .processes import python
+
+
+def test_the_classification_script_trains_from_a_spreadsheet(tmp_path):
+    # Every concept label is given, so that no scorer has to be loaded.
+    tiny.class_data(192).to_pandas().fillna(0).to_csv(tmp_path / "train.csv", index=False)
+    tiny.class_data(30, seed=1).to_json(tmp_path / "validation.jsonl")
+    (tmp_path / "concepts.txt").write_text("\n".join(tiny.CONCEPTS))
+    python(
+        "examples/run_classification.py",
+        *("--model_name_or_path", tiny.save_backbone(tmp_path / "backbone", "bert")),
+        *("--train_file", tmp_path / "train.csv", "--validation_file", tmp_path / "validation.jsonl"),
+        *("--concepts_file", tmp_path / "concepts.txt", "--output_dir", tmp_path / "out"),
+    )
+    assert json.loads((tmp_path / "out" / "eval_results.json").read_text())["eval_accuracy"] > 0.85
+    assert AutoModel.from_pretrained(tmp_path / "out").config.concept_names == tiny.CONCEPTS
+
+
+def test_the_language_model_script_trains_from_a_data_set_repository_and_steers(tmp_path):
+    (tmp_path / "repository").mkdir()
+    for split, rows in (("train", 96), ("test", 12)):
+        tiny.topic_data(rows).rename_column("label", "topic").class_encode_column("topic").to_parquet(
+            tmp_path / "repository" / f"{split}.parquet"
+        )
+    output = python(
+        "examples/run_clm.py",
+        *("--model_name_or_path", tiny.save_backbone(tmp_path / "backbone", "llama", AutoModelForCausalLM)),
+        *("--dataset_name", tmp_path / "repository", "--validation_split", "test", "--label_column", "topic"),
+        *("--output_dir", tmp_path / "out", "--prompt", "the", "--elastic_net_weight", "0.1"),
+    )
+    assert [line.split(": ")[0] for line in output.splitlines()[-3:]] == ["'food'", "'sky'", "'sport'"]
+    assert (
+        1 < json.loads((tmp_path / "out" / "eval_results.json").read_text())["eval_perplexity"] < len(tiny.VOCABULARY)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("rows.csv", "text,label\nNone,a\nNA,b\n1984,a\n"),
+        ("rows.CSV", "\ufefftext,label\r\nNone,a\r\n\r\nNA,b\r\n1984,A \r\n"),
+        ("rows.tsv", "text\tlabel\nNone\ta\nNA\tb\n1984\ta\n"),
+        ("rows.csv", "Tickets;\n;\nText;Label\nNone;a\nNA;b\n1984;a\n"),
+    ],
+)
+def test_tables_keep_their_texts_as_texts(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content.encode())
+    train, _, labels = DataArguments(train_file=str(tmp_path / name)).load("text", "label")
+    assert list(train["text"]) == ["None", "NA", "1984"]
+    assert labels == ["a", "b"]
+
+
+def test_a_missing_column_is_named_with_the_flag_that_chooses_it(tmp_path):
+    (tmp_path / "rows.csv").write_text("body,label\nsoup,a\n")
+    with pytest.raises(ValueError, match=r"no column 'text'.*'body'.*--text-column"):
+        DataArguments(train_file=str(tmp_path / "rows.csv")).load("text", "label")

@@ -1,0 +1,97 @@
+"""Pushing to a mock Hub and loading from it. Each side runs in a process of its own, as the endpoint is read once."""
+
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from .mock_hub import mock_hub
+from .processes import python
+
+REPOS = ["team/classifier", "team/writer", "team/trained"]
+
+DESCRIBE = """
+import json
+def describe(model, tokenizer):
+    batch = tokenizer(["the ball and", "soup"], padding=True, return_tensors="pt")
+    facts = {"module": type(model).__module__, "logits": model.eval()(**batch, intervene="sky").logits.tolist()}
+    if model.can_generate():
+        facts["tokens"] = model.generate(**batch, intervene=[{"sky": "on"}, {"food": 5}], max_new_tokens=5).tolist()
+    return facts
+"""
+
+PUSH = """
+import sys
+import cb_transformers as cbt
+from peft import LoraConfig
+from tests import tiny
+
+models = {"team/classifier": tiny.classifier(), "team/writer": tiny.language_model("gpt2")}
+tiny.scrambled(models["team/writer"]).push_to_hub("team/writer")
+tiny.scrambled(models["team/classifier"]).save_pretrained(sys.argv[2], push_to_hub=True, repo_id="team/classifier")
+model = models["team/trained"] = tiny.language_model()
+pushing = {"push_to_hub": True, "hub_model_id": "team/trained"}
+args = tiny.arguments(sys.argv[1], max_steps=2, save_strategy="steps", save_steps=1, **pushing)
+trainer = cbt.CBTrainer(model, args, train_dataset=tiny.topic_data(), peft_config=LoraConfig())
+trainer.train()
+trainer.push_to_hub()
+print(json.dumps({repo: describe(model, model.processing_class) for repo, model in models.items()}))
+"""
+
+LOAD = """
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+facts = {}
+for repo in %r:
+    model = AutoModel.from_pretrained(repo, **options)
+    task = AutoModelForCausalLM if model.can_generate() else AutoModelForSequenceClassification
+    assert type(task.from_pretrained(repo, **options)).__name__ == type(model).__name__
+    assert model.processing_class is not None
+    facts[repo] = describe(model, AutoTokenizer.from_pretrained(repo, **options))
+print(json.dumps(facts))
+"""
+WITH_PACKAGE = "import cb_transformers\noptions = {}\n"
+WITHOUT_PACKAGE = "import sys\nsys.modules['cb_transformers'] = None\noptions = {'trust_remote_code': True}\n"
+
+
+def on_hub(hub, home, script, *arguments):
+    output = python(
+        "-c",
+        DESCRIBE + script,
+        *arguments,
+        HF_ENDPOINT=hub.url,
+        HF_TOKEN="hf_dummy",
+        HF_HOME=str(home),
+        HF_HUB_DISABLE_XET="1",
+    )
+    return json.loads(output.splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def pushed(tmp_path_factory):
+    with mock_hub() as hub:
+        yield hub, on_hub(hub, tmp_path_factory.mktemp("home"), PUSH, *map(tmp_path_factory.mktemp, ["run", "copy"]))
+
+
+@pytest.mark.parametrize("repo", REPOS)
+def test_a_push_holds_weights_config_tokenizer_and_code_and_no_pickle(pushed, repo):
+    files = set(pushed[0].repos[repo])
+    assert {"model.safetensors", "config.json", "tokenizer.json", "modeling_cbllm.py", "intervention.py"} <= files
+    assert {name.rpartition(".")[2] for name in files} == {"safetensors", "json", "py", "md"}
+    assert not any("adapter" in name or "/" in name for name in files)
+
+
+@pytest.mark.parametrize(
+    ("preamble", "module"),
+    [(WITH_PACKAGE, "cb_transformers."), (WITHOUT_PACKAGE, "transformers_modules.")],
+    ids=["with the package", "without it"],
+)
+def test_a_pushed_model_loads_and_steers(pushed, preamble, module, tmp_path):
+    hub, expected = pushed
+    loaded = on_hub(hub, tmp_path, preamble + LOAD % REPOS)
+    for repo in REPOS:
+        assert loaded[repo]["module"].startswith(module)
+        assert loaded[repo].get("tokens") == expected[repo].get("tokens")
+        assert_close(
+            torch.tensor(loaded[repo]["logits"]), torch.tensor(expected[repo]["logits"]), atol=1e-4, rtol=1e-4
+        )
