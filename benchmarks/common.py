@@ -1,0 +1,69 @@
+"""The command line, data, cache and intervals that the benchmarks share."""
+
+import argparse
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from datasets import Dataset
+from datasets.fingerprint import Hasher
+from numpy.typing import ArrayLike
+
+CACHE = Path.home() / ".cache" / "cb_transformers" / "benchmarks"
+TOPICS = ["World", "Sports", "Business", "Sci/Tech"]
+TRAIN_ROWS = 2000
+# Training rows that no compared model sees. The first of them enlarge the validation split; the rest train the judge.
+SPARE_VALIDATION = range(2000, 3000)
+JUDGE_START = 3000
+
+
+def parse_arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help="AG News, as train.jsonl, validation.jsonl and test.jsonl")
+    parser.add_argument("--split", choices=["test", "validation"], default="test", help="tune on validation only")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--reuse", action="store_true", help="measure the model of ours that the last run trained")
+    parser.add_argument("--cache", type=Path, default=CACHE)
+    return parser.parse_args()
+
+
+def read_rows(folder: Path, split: str) -> list[dict[str, str]]:
+    with open(folder / f"{split}.jsonl", encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def load_splits(folder: Path, split: str) -> tuple[Dataset, Dataset]:
+    """The training rows, and the rows to measure on."""
+    train, held_out = read_rows(folder, "train"), read_rows(folder, split)
+    if split == "validation":
+        held_out += [train[row] for row in SPARE_VALIDATION]
+    return Dataset.from_list(train[:TRAIN_ROWS]), Dataset.from_list(held_out)
+
+
+def cached(cache: Path, name: str, inputs: object, build: Callable[[Path], object]) -> Path:
+    """A folder that `build` has filled, now or in an earlier run with the same `inputs`."""
+    folder = cache / f"{name}-{Hasher.hash(json.dumps(inputs))}"
+    if not folder.exists():
+        partial = folder.with_suffix(".partial")
+        partial.mkdir(parents=True, exist_ok=True)
+        build(partial)
+        partial.rename(folder)
+    return folder
+
+
+def interval(*columns: ArrayLike, statistic: Callable[..., float] = float, digits: int = 3) -> str:
+    """`statistic` of the columns' means, with a paired 95% bootstrap interval."""
+    table = np.array(columns, dtype=float)
+    generator = np.random.default_rng(0)
+    draws = [
+        statistic(*table[:, generator.integers(table.shape[1], size=table.shape[1])].mean(1)) for _ in range(2000)
+    ]
+    low, high = np.percentile(draws, [2.5, 97.5])
+    return f"{statistic(*table.mean(1)):.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    print()
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |", flush=True)

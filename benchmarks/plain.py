@@ -1,0 +1,86 @@
+"""Plain fine-tuning with the stock classes, on the same budget as ours."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from numpy.typing import NDArray
+from peft import LoraConfig, get_peft_model
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+    set_seed,
+)
+
+from cb_transformers.training.rows import Collator
+
+from .common import TOPICS, cached
+
+# `CBTrainingArguments`' defaults, spelt out for the stock Trainer.
+SCHEDULE = {"per_device_train_batch_size": 16, "warmup_steps": 0.06, "save_strategy": "no"}
+
+
+def train_quietly(trainer: Trainer) -> None:
+    with redirect_stdout(sys.stderr):
+        trainer.train()
+
+
+def plain_classifier(
+    cache: Path, backbone: str, data: Dataset, max_length: int, labels: list[str] = TOPICS, **settings: Any
+) -> Path:
+    settings = SCHEDULE | {"learning_rate": 1e-4, "seed": 0} | settings
+
+    def build(folder: Path) -> None:
+        set_seed(settings["seed"])
+        tokenizer = AutoTokenizer.from_pretrained(backbone)
+        model = AutoModelForSequenceClassification.from_pretrained(backbone, num_labels=len(labels))
+        rows = data.map(
+            lambda row: {
+                **tokenizer(row["text"], truncation=True, max_length=max_length),
+                "labels": labels.index(row["label"]),
+            },
+            remove_columns=data.column_names,
+        )
+        train_quietly(
+            Trainer(model, TrainingArguments(str(folder), **settings), train_dataset=rows, processing_class=tokenizer)
+        )
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+    return cached(cache, "plain-classifier", [backbone, data.to_list(), max_length, labels, settings], build)
+
+
+def plain_language_model(
+    cache: Path, backbone: str, rows: Dataset, collator: Collator, rank: int, epochs: int, seed: int
+) -> Path:
+    """Train on `rows` of `input_ids`: the very tokens that ours trains on."""
+    settings = SCHEDULE | {"learning_rate": 1e-3, "num_train_epochs": epochs, "seed": seed}
+
+    def build(folder: Path) -> None:
+        set_seed(seed)
+        lora = LoraConfig(
+            r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=True, task_type="CAUSAL_LM"
+        )
+        model = get_peft_model(AutoModelForCausalLM.from_pretrained(backbone), lora)
+        train_quietly(Trainer(model, TrainingArguments(str(folder), **settings), collator, rows))
+        model.merge_and_unload().save_pretrained(folder)
+
+    return cached(cache, "plain-language-model", [backbone, rows.to_list(), rank, settings], build)
+
+
+@torch.no_grad()
+def classify(model: Any, tokenizer: Any, texts: list[str], max_length: int) -> NDArray[np.int64]:
+    order, classes = np.argsort([len(text) for text in texts]), np.zeros(len(texts), dtype=np.int64)
+    for rows in np.array_split(order, len(texts) // 32 + 1):
+        batch = tokenizer(
+            [texts[row] for row in rows], padding=True, truncation=True, max_length=max_length, return_tensors="pt"
+        )
+        classes[rows] = model(**batch.to(model.device)).logits.argmax(-1).cpu().numpy()
+    return classes

@@ -1,0 +1,178 @@
+"""`cb-transformers train` on five data sets, beside plain fine-tuning, a frozen probe and two controls."""
+
+import argparse
+import operator
+import shutil
+import sys
+from contextlib import redirect_stdout
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.linear_model import LogisticRegressionCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+
+import cb_transformers as cbt
+from cb_transformers.cli.models import DEFAULT_MAX_LENGTH
+from cb_transformers.cli.train import DEFAULT_BACKBONE, train
+from cb_transformers.training.schedule import default_schedule
+
+from .common import CACHE, interval, print_table
+from .concept_truth import auc_cells, human_labels, judged_labels, read_concepts
+from .plain import classify, plain_classifier
+from .text_sets import CEBAB_CONCEPTS, STANDARD_SETS, load_set
+
+METHODS = ["plain", "probe", "ours", "five", "published", "nonsense", "stronger"]
+JUDGED_SETS = ["yelp_polarity", "ag_news"]
+STRONGER = {"scorer": "MoritzLaurer/deberta-v3-base-zeroshot-v2.0", "budget": 16_000}
+NONSENSE = [
+    f"The {thing} is {quality}."
+    for quality in ("purple", "asleep", "frozen", "hollow", "upside down", "made of cheese", "whistling")
+    for thing in ("walrus", "teapot", "glacier", "trombone", "cactus", "lighthouse", "sock", "comet")
+]
+
+
+class Comparison:
+    """The methods on one data set."""
+
+    def __init__(self, options: argparse.Namespace, name: str) -> None:
+        self.options, self.name = options, name
+        self.train = load_set(options.data, name, "train", options.rows)
+        self.held_out = load_set(options.data, name, options.split)
+        self.labels = sorted(self.train.unique("label"), key=str.casefold)
+        self.texts = list(self.held_out["text"])
+        self.truth = np.array([self.labels.index(label) for label in self.held_out["label"]])
+        self.folder = options.cache / f"{name}-{options.backbone.replace('/', '-')}-{options.rows}-{options.seed}"
+        if not options.reuse:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def measure(self, method: str) -> tuple[NDArray[np.bool_], list[str]]:
+        """Which rows `method` gets right, and the cells that describe its concepts."""
+        if method in ("plain", "probe"):
+            return (self.plain() if method == "plain" else self.probe()) == self.truth, ["", "", ""]
+        model = self.bottleneck(method)
+        activations, predicted = read_concepts(model, self.texts)
+        cells = [f"{model.bottleneck.head.weight.count_nonzero(1).float().mean():.1f} of {model.config.num_concepts}"]
+        labels = None
+        if self.name == "cebab" and method != "nonsense":
+            labels = human_labels(self.held_out, model.config.concept_names)
+        elif self.name in JUDGED_SETS and method != "nonsense" and not self.options.no_judge:
+            labels = judged_labels(self.held_out, self.concepts.descriptions, DEFAULT_MAX_LENGTH)
+        return predicted == self.truth, cells + (
+            ["", ""] if labels is None else auc_cells(activations, labels, self.truth)
+        )
+
+    def plain(self) -> NDArray[np.int64]:
+        options = self.options
+        schedule = default_schedule(len(self.train), torch.device("cpu"), options.epochs)
+        settings = schedule | {"learning_rate": options.learning_rate, "seed": options.seed}
+        folder = plain_classifier(
+            options.cache, options.backbone, self.train, DEFAULT_MAX_LENGTH, self.labels, **settings
+        )
+        model = AutoModelForSequenceClassification.from_pretrained(folder)
+        return classify(model, AutoTokenizer.from_pretrained(folder), self.texts, DEFAULT_MAX_LENGTH)
+
+    def probe(self) -> NDArray[np.int64]:
+        """Logistic regression on the frozen backbone's mean states, with its penalty chosen by cross-validation."""
+        embedder = cbt.CosineScorer(self.options.backbone)
+        regression = LogisticRegressionCV(
+            Cs=np.logspace(-3, 0, 4),
+            cv=3,
+            l1_ratios=[0],
+            scoring="accuracy",
+            max_iter=500,
+            use_legacy_attributes=False,
+        )
+        probe = make_pipeline(StandardScaler(), regression)
+        probe.fit(
+            embedder.embed(list(self.train["text"])), [self.labels.index(label) for label in self.train["label"]]
+        )
+        return probe.predict(embedder.embed(self.texts))
+
+    @cached_property
+    def concepts(self) -> cbt.ConceptSet:
+        """Those of our default run, which the other recipes share."""
+        return cbt.ConceptSet(self.bottleneck("ours").config.concepts)
+
+    def bottleneck(self, method: str) -> Any:
+        if method == "five":
+            model = self.bottleneck("ours")
+            cbt.fit_head(model, self.train, concepts_per_class=5)
+            return model
+        if not (self.folder / method / "model.safetensors").exists():
+            self.run_command(self.folder / method, **self.flags(method))
+        return AutoModel.from_pretrained(self.folder / method)
+
+    def flags(self, method: str) -> dict[str, Any]:
+        if method == "ours":
+            return {"concepts": CEBAB_CONCEPTS} if self.name == "cebab" else {}
+        concepts = cbt.ConceptSet(NONSENSE[: len(self.concepts)]) if method == "nonsense" else self.concepts
+        concepts.save(file := self.folder / f"{method}.yaml")
+        return {"concepts": file} | {"published": {"recipe": "published"}, "stronger": STRONGER}.get(method, {})
+
+    def run_command(self, out: Path, **flags: Any) -> None:
+        # A few validation rows are given only so that none of the training rows is held out.
+        self.train.to_json(rows := self.folder / "train.jsonl")
+        load_set(self.options.data, self.name, "validation", 100).to_json(
+            validation := self.folder / "validation.jsonl"
+        )
+        shared = {name: getattr(self.options, name) for name in ("backbone", "epochs", "learning_rate", "seed")}
+        with redirect_stdout(sys.stderr):
+            train(str(rows), out, eval_data=str(validation), device="cpu", **shared, **flags)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder per data set, with train, validation and test.jsonl")
+    parser.add_argument("--sets", nargs="+", default=[*STANDARD_SETS, "cebab"])
+    parser.add_argument("--methods", nargs="+", choices=METHODS[1:], default=METHODS[1:], help="beside plain")
+    parser.add_argument("--split", choices=["test", "validation"], default="test", help="tune on validation only")
+    parser.add_argument("--rows", type=int, default=3000, help="the most training rows")
+    parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
+    parser.add_argument("--epochs", type=int)
+    parser.add_argument("--learning-rate", type=float, default=1e-4)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-judge", action="store_true", help="skip the slow check of proposed concepts")
+    parser.add_argument("--reuse", action="store_true", help="measure the models of ours that the last run trained")
+    parser.add_argument("--cache", type=Path, default=CACHE)
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_arguments()
+    gaps: dict[str, list[NDArray[np.float64]]] = {method: [] for method in options.methods}
+    for name in options.sets:
+        comparison = Comparison(options, name)
+        plain = 100.0 * comparison.measure("plain")[0]
+        table = [["plain", f"{plain.mean():.2f}", "", "", "", ""]]
+        for method in options.methods:
+            if method == "stronger" and name != "cebab":
+                continue
+            correct, cells = comparison.measure(method)
+            gap = interval(100.0 * correct, plain, statistic=operator.sub, digits=2)
+            table.append([method, f"{100 * correct.mean():.2f}", gap, *cells])
+            if name in STANDARD_SETS:
+                gaps[method].append(100.0 * correct - plain)
+        print(f"\n{name}: {len(comparison.train)} training rows, {len(plain)} {options.split} rows")
+        print_table(
+            ["method", "accuracy, %", "less plain", "concepts per class", "concept AUC", "within a class"], table
+        )
+    means = [[method, str(len(each)), mean_gap(each)] for method, each in gaps.items() if len(each) > 1]
+    if means:
+        print_table(["method", "sets", "mean less plain"], means)
+
+
+def mean_gap(gaps: list[NDArray[np.float64]]) -> str:
+    mean = np.mean([gap.mean() for gap in gaps])
+    margin = 1.96 * np.sqrt(sum(gap.var() / len(gap) for gap in gaps)) / len(gaps)
+    return f"{mean:.2f} ({mean - margin:.2f} to {mean + margin:.2f})"
+
+
+if __name__ == "__main__":
+    main()
