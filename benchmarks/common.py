@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from datasets import Dataset
 from datasets.fingerprint import Hasher
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 CACHE = Path.home() / ".cache" / "cb_transformers" / "benchmarks"
 TOPICS = ["World", "Sports", "Business", "Sci/Tech"]
@@ -61,6 +61,13 @@ def interval(*columns: ArrayLike, statistic: Callable[..., float] = float, digit
     ]
     low, high = np.percentile(draws, [2.5, 97.5])
     return f"{statistic(*table.mean(1)):.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def mean_gap(gaps: list[NDArray[np.float64]]) -> str:
+    """The mean over data sets of their rows' mean gaps, with a 95% interval."""
+    mean = np.mean([gap.mean() for gap in gaps])
+    margin = 1.96 * np.sqrt(sum(gap.var() / len(gap) for gap in gaps)) / len(gaps)
+    return f"{mean:.2f} ({mean - margin:.2f} to {mean + margin:.2f})"
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

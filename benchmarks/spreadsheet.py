@@ -19,10 +19,11 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 import cb_transformers as cbt
 from cb_transformers.cli.models import DEFAULT_MAX_LENGTH
-from cb_transformers.cli.train import DEFAULT_BACKBONE, train
+from cb_transformers.cli.texts import DEFAULT_BACKBONE
+from cb_transformers.cli.train import train
 from cb_transformers.training.schedule import default_schedule
 
-from .common import CACHE, interval, print_table
+from .common import CACHE, interval, mean_gap, print_table
 from .concept_truth import auc_cells, human_labels, judged_labels, read_concepts
 from .plain import classify, plain_classifier
 from .text_sets import CEBAB_CONCEPTS, STANDARD_SETS, load_set
@@ -166,12 +167,6 @@ def main() -> None:
     means = [[method, str(len(each)), mean_gap(each)] for method, each in gaps.items() if len(each) > 1]
     if means:
         print_table(["method", "sets", "mean less plain"], means)
-
-
-def mean_gap(gaps: list[NDArray[np.float64]]) -> str:
-    mean = np.mean([gap.mean() for gap in gaps])
-    margin = 1.96 * np.sqrt(sum(gap.var() / len(gap) for gap in gaps)) / len(gaps)
-    return f"{mean:.2f} ({mean - margin:.2f} to {mean + margin:.2f})"
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import sys, torch
 from pathlib import Path
 from benchmarks.plain import plain_classifier
 from cb_transformers.cli.models import DEFAULT_MAX_LENGTH
-from cb_transformers.cli.train import DEFAULT_BACKBONE
+from cb_transformers.cli.texts import DEFAULT_BACKBONE
 from cb_transformers.data.holdout import hold_out
 from cb_transformers.training.schedule import default_schedule
 from datasets import Dataset

@@ -9,17 +9,25 @@ from .models import (
     CBLLMForSequenceClassification,
     CBLLMSequenceClassificationConfig,
     Concept,
+    VIRALConfig,
+    VIRALForImageClassification,
 )
 
 if TYPE_CHECKING:
+    from .analysis.metrics import concept_agreement, concept_consistency
+    from .concepts.captions import Captioner
     from .concepts.chat import ChatModel
     from .concepts.concept_set import ConceptSet
     from .concepts.endpoint import ChatEndpoint
+    from .concepts.picture_embeddings import embed_pictures
     from .concepts.proposing import propose_concepts
+    from .concepts.rationales import select_rationales
     from .concepts.scorers import CosineScorer, EntailmentScorer
     from .concepts.scoring import score_concepts
+    from .data.archives import load_archive
     from .data.demo import load_demo_data
     from .data.loading import load_table
+    from .data.picture_loading import load_pictures
     from .training.arguments import CBTrainingArguments
     from .training.sparse_head import fit_head
     from .training.trainer import CBTrainer
@@ -33,33 +41,49 @@ __all__ = [
     "CBLLMSequenceClassificationConfig",
     "CBTrainer",
     "CBTrainingArguments",
+    "Captioner",
     "ChatEndpoint",
     "ChatModel",
     "Concept",
     "ConceptSet",
     "CosineScorer",
     "EntailmentScorer",
+    "VIRALConfig",
+    "VIRALForImageClassification",
+    "concept_agreement",
+    "concept_consistency",
+    "embed_pictures",
     "fit_head",
+    "load_archive",
     "load_demo_data",
+    "load_pictures",
     "load_table",
     "propose_concepts",
     "score_concepts",
+    "select_rationales",
 ]
 
 # Loaded on first use, so that serving a model does not pay for datasets, peft and the Trainer.
 _LAZY_MODULES = {
     "CBTrainer": ".training.trainer",
     "CBTrainingArguments": ".training.arguments",
+    "Captioner": ".concepts.captions",
     "ChatEndpoint": ".concepts.endpoint",
     "ChatModel": ".concepts.chat",
     "ConceptSet": ".concepts.concept_set",
     "CosineScorer": ".concepts.scorers",
     "EntailmentScorer": ".concepts.scorers",
+    "concept_agreement": ".analysis.metrics",
+    "concept_consistency": ".analysis.metrics",
+    "embed_pictures": ".concepts.picture_embeddings",
     "fit_head": ".training.sparse_head",
+    "load_archive": ".data.archives",
     "load_demo_data": ".data.demo",
+    "load_pictures": ".data.picture_loading",
     "load_table": ".data.loading",
     "propose_concepts": ".concepts.proposing",
     "score_concepts": ".concepts.scoring",
+    "select_rationales": ".concepts.rationales",
 }
 
 

@@ -1,4 +1,4 @@
-"""A text classifier's decisions, each with the concepts that add up to it."""
+"""A classifier's decisions, each with the concepts that add up to it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -33,7 +33,7 @@ class Decision:
 
     Args:
         labels: In a multi-label model, all that pass their thresholds.
-        truncated: Whether the end of the text was not read.
+        truncated: Whether the end of a text was not read.
     """
 
     label: str
@@ -43,7 +43,7 @@ class Decision:
     concepts: list[Contribution]
     remainder: float
     labels: list[str] | None
-    truncated: bool
+    truncated: bool | None
     intervened: dict[str, float] | None
     removed: list[str] | None
 
@@ -72,6 +72,18 @@ def decide(
             yield from (decisions[row] for row in range(len(tokens)))
 
 
+def decide_embedded(
+    model: PreTrainedModel, embeds: Tensor, intervene: RowIntervention | None = None, top: int = 5
+) -> list[Decision]:
+    """An image classifier's decision for each embedding."""
+    with evaluating(model.bottleneck):
+        out = model(image_embeds=embeds, intervene=intervene)
+        return [
+            _decision(model, logits, concepts, None, intervene, top)
+            for logits, concepts in zip(out.logits, out.concepts, strict=True)
+        ]
+
+
 def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
     order = np.argsort(lengths, kind="stable")[::-1].tolist()
     while order:
@@ -81,7 +93,12 @@ def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
 
 
 def _decision(
-    model: PreTrainedModel, logits: Tensor, concepts: Tensor, cut: bool, intervene: RowIntervention | None, top: int
+    model: PreTrainedModel,
+    logits: Tensor,
+    concepts: Tensor,
+    cut: bool | None,
+    intervene: RowIntervention | None,
+    top: int,
 ) -> Decision:
     config, bottleneck, label = model.config, model.bottleneck, int(logits.argmax())
     names, scores = config.concept_names, logits.sigmoid() if config.multi_label else logits.softmax(-1)

@@ -5,11 +5,13 @@ from typing import Annotated
 
 from ..concepts.concept_set import STRUCTURED_SUFFIXES
 from ..concepts.proposing import propose_concepts
-from ..data.labelled import labelled_data
-from ..data.readers import TableFormat, read_table
+from ..data.readers import TableFormat
 from . import options as o
+from .inputs import read_training_rows, refuse_flags
 from .models import choose_device, choose_scorer, choose_writer
-from .output import note, plain_errors, printable
+from .output import note, plain_errors, printable, refuse_existing
+from .pictures import PictureFlags, choose_encoder, picture_concepts
+from .texts import TextFlags
 
 
 @plain_errors()
@@ -29,21 +31,38 @@ def concepts(
     endpoint: o.Endpoint = None,
     api_key: o.ApiKey = None,
     concepts_per_class: o.PerClass = None,
+    concepts_from: o.ConceptsFrom = None,
+    attribute_labels: o.AttributeLabels = None,
+    captioner: o.Captioner = None,
+    caption_prompt: o.CaptionPrompt = None,
+    captions_per_class: o.CaptionsPerClass = None,
+    rationales: o.Rationales = None,
+    backbone: o.Backbone = None,
     seed: o.Seed = 0,
     device: o.Device = None,
 ) -> None:
-    """Propose concepts for a table of texts and labels, as a file that you can edit."""
+    """Propose concepts for labelled texts or pictures, as a file that you can edit."""
     if out.is_dir() or (out.exists() and not overwrite):
         raise FileExistsError(f"{out} exists. Choose another --out, or pass --overwrite to replace a file.")
     form = TableFormat(text_column or (), label_column, label_separator, encoding, sheet, subset)
-    rows = labelled_data(read_table(data, form, [split or "train"]), form)
+    if not overwrite:
+        refuse_existing(rationales, "--rationales")
+    for_pictures = PictureFlags(
+        concepts_from, attribute_labels, captioner, caption_prompt, captions_per_class, rationales
+    )
+    rows, text_columns = read_training_rows(
+        data, form, split, (TextFlags(writer, scorer, endpoint), for_pictures), seed
+    )
     where = choose_device(device)
-    chat = choose_writer(writer, endpoint, api_key, where)
     out.parent.mkdir(parents=True, exist_ok=True)
 
-    proposed = propose_concepts(
-        rows, writer=chat, scorer=choose_scorer(scorer, chat, where), concepts_per_class=concepts_per_class, seed=seed
-    )
+    if text_columns is None:
+        proposed = picture_concepts(rows, for_pictures, choose_encoder(backbone, where), concepts_per_class, seed)
+    else:
+        refuse_flags({"backbone": backbone}, f"{data} holds texts")
+        chat = choose_writer(writer, endpoint, api_key, where)
+        judge = choose_scorer(scorer, chat, where)
+        proposed = propose_concepts(rows, writer=chat, scorer=judge, concepts_per_class=concepts_per_class, seed=seed)
     if out.suffix.lower() in STRUCTURED_SUFFIXES:
         proposed.save(out)
     else:

@@ -1,11 +1,12 @@
 """The arguments that several commands share."""
 
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-DATA, CONCEPTS, TRAINING = "Data", "Concepts", "Training"
-DATA_HELP = "A CSV, TSV, JSON, JSON Lines, Parquet, Excel or text file, or a Hub data set."
+DATA, CONCEPTS, PICTURES, TRAINING = "Data", "Concepts", "Pictures", "Training"
+DATA_HELP = "A CSV, TSV, JSON, JSON Lines, Parquet, Excel or text file, a folder of pictures, or a Hub data set."
 
 
 def option(panel: str | None, help: str, *names: str, **settings: Any) -> Any:
@@ -19,7 +20,7 @@ LabelSeparator = Annotated[str | None, option(DATA, "What stands between the lab
 Encoding = Annotated[str, option(DATA, "The encoding of text files.")]
 Sheet = Annotated[str | None, option(DATA, "The sheet of an Excel workbook.")]
 Subset = Annotated[str | None, option(DATA, "The configuration of a Hub data set.")]
-Split = Annotated[str | None, option(DATA, "The split of a Hub data set.")]
+Split = Annotated[str | None, option(DATA, "The split of a Hub data set or a folder.")]
 
 Writer = Annotated[str | None, option(CONCEPTS, "The chat model that writes concepts; by default a small local one.")]
 Scorer = Annotated[
@@ -30,6 +31,19 @@ Endpoint = Annotated[
 ]
 ApiKey = Annotated[str | None, option(CONCEPTS, "The endpoint's key.", envvar="CB_TRANSFORMERS_API_KEY")]
 PerClass = Annotated[int | None, option(CONCEPTS, "The most concepts to propose for a class.", min=1)]
+
+Backbone = Annotated[str | None, option(None, "A Hub name or a folder: MiniLM for texts, SigLIP for pictures.")]
+ConceptsFrom = Annotated[
+    Literal["captions", "attributes", "classes"] | None,
+    option(PICTURES, "By default the attributes, if the pictures are labelled with some, and else captions."),
+]
+AttributeLabels = Annotated[
+    Path | None, option(PICTURES, "A table with a row per picture or per class, and a column per attribute.")
+]
+Captioner = Annotated[str | None, option(PICTURES, "BLIP, or a chat model that sees; by default a small local one.")]
+CaptionPrompt = Annotated[str | None, option(PICTURES, "What to ask that chat model about each picture.")]
+CaptionsPerClass = Annotated[int | None, option(PICTURES, "How many pictures of a class it describes: 10.", min=1)]
+Rationales = Annotated[Path | None, option(PICTURES, "Write each picture's scored phrases here, as JSON lines.")]
 
 Seed = Annotated[int, option(None, "The seed of every random choice.", min=0, max=2**32 - 1)]
 Device = Annotated[str | None, option(None, "Such as cpu or cuda; by default the best at hand.")]

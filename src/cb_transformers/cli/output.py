@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import typer
 
@@ -19,6 +20,11 @@ def cell(text: str) -> str:
     """With an apostrophe before what a spreadsheet would run as a formula."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]?[\d.]+", text)
     return "'" * is_formula + "\n".join(map(printable, text.replace("\t", " ").split("\n")))
+
+
+def refuse_existing(file: Path | None, flag: str) -> None:
+    if file is not None and file.exists():
+        raise FileExistsError(f"{file} exists. Choose another {flag}.")
 
 
 def note(message: str) -> None:

@@ -1,24 +1,27 @@
 """`cb-transformers predict`."""
 
-import csv
-import json
 import os
 import re
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
+from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModel, PreTrainedModel
 
-from ..analysis.decisions import Decision, decide
+from ..analysis.decisions import Decision, decide, decide_embedded
+from ..concepts.picture_embeddings import BATCH_SIZE, PictureEmbedder
 from ..data.columns import as_text, fold, is_empty
+from ..data.picture_loading import ANY_SPLIT, read_data
+from ..data.pictures import Pictures
 from ..data.readers import HUB_NAME, TableFormat, read_table
 from ..data.table import Table
-from ..models import CBLLMSequenceClassificationConfig
+from ..models import CBLLMSequenceClassificationConfig, VIRALConfig
 from . import options as o
+from .inputs import refuse_flags
 from .models import choose_device
-from .output import cell, note, plain_errors, printable
+from .output import note, plain_errors
+from .results import write_csv, write_explanation, write_json
 
 
 @plain_errors()
@@ -39,7 +42,7 @@ def predict(
     split: o.Split = None,
     device: o.Device = None,
 ) -> None:
-    """Classify texts, and say which concepts decided. Results keep the order and number of the rows."""
+    """Classify texts or pictures, and say which concepts decided. Results keep the order and number of the rows."""
     if (data is None) == (text is None):
         raise ValueError("Give either DATA or --text.")
     if text is not None and is_empty(text):
@@ -47,32 +50,45 @@ def predict(
     if not os.path.isdir(model) and not re.fullmatch(HUB_NAME, model):
         raise FileNotFoundError(f"There is no folder {model}.")
     config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-    if not isinstance(config, CBLLMSequenceClassificationConfig):
-        raise ValueError(f"{model} is a {config.model_type!r} model, not a concept bottleneck text classifier.")
+    if not isinstance(config, CBLLMSequenceClassificationConfig | VIRALConfig):
+        raise ValueError(f"{model} is a {config.model_type!r} model, not a concept bottleneck classifier.")
+    settings = _parse_interventions(intervene or [], config.concept_names)
+    form = TableFormat(encoding=encoding, sheet=sheet, subset=subset)
+
+    def load() -> PreTrainedModel:
+        classifier = AutoModel.from_pretrained(model).to(choose_device(device))
+        classifier.bottleneck.rule(settings, 1, config.concept_names)  # refuses a bad one before anything is written
+        return classifier
+
+    if isinstance(config, VIRALConfig):
+        refuse_flags({"text": text, "text_column": text_column, "id_column": id_column}, f"{model} reads pictures")
+        rows = read_data(str(data), form, [split] if split else [], labelled=False)
+        if isinstance(rows, Table):
+            raise ValueError(f"{model} reads pictures, and {data} has no column `image` or `path` that names some.")
+        pictures = Pictures(rows)
+        paths = [path or f"row {row}" for row, path in enumerate(pictures.paths())]
+        write = write_json if as_json else write_csv
+        return write(_picture_decisions(load(), pictures, settings, top), "path", paths)
+
     trained_on = config.text_columns or []
     if data is None:
         table = Table("--text", ["text"], [[text]], [1])
     else:
-        form = TableFormat(
-            [*(text_column or trained_on), *filter(None, [id_column])], None, None, encoding, sheet, subset
-        )
-        table = read_table(data, form, [split] if split else ["test", "validation", "train"])
+        form.text_columns = [*(text_column or trained_on), *filter(None, [id_column])]
+        table = read_table(data, form, [split] if split else ANY_SPLIT)
     if not text_column and data is not None and any(table.find(name) is not None for name in trained_on):
         text_column = trained_on
     texts = table.texts(table.text_columns(text_column or ()))
     ids = None if id_column is None else table.cells(table.require(id_column, "--id-column"))
     ids = ids and ["" if is_empty(value) else as_text(value) for value in ids]
 
-    classifier = AutoModel.from_pretrained(model).to(choose_device(device))
-    settings = _parse_interventions(intervene or [], config.concept_names)
-    classifier.bottleneck.rule(settings, 1, config.concept_names)  # refuses a bad one before anything is written
-    decisions = _decisions(classifier, table, texts, settings, top)
+    decisions = _decisions(load(), table, texts, settings, top)
     if as_json:
-        _write_json(decisions, ids)
+        write_json(decisions, "id", ids)
     elif data is None:
-        _write_explanation(next(filter(None, list(decisions))))
+        write_explanation(next(filter(None, list(decisions))))
     else:
-        _write_csv(decisions, texts, ids)
+        write_csv(decisions, "id" if ids else "text", ids or texts)
 
 
 def _parse_interventions(settings: Sequence[str], names: Sequence[str]) -> dict[str, float | str]:
@@ -107,28 +123,20 @@ def _decisions(
         note(f"{empty:,} of {len(texts):,} rows have no text, so no label. The first: {table.place(texts.index(''))}.")
 
 
-def _write_json(decisions: Iterable[Decision | None], ids: Sequence[str] | None) -> None:
-    nothing: dict[str, Any] = dict.fromkeys(["label", "score", "logit", "bias", "remainder"]) | {"concepts": []}
-    for row, decision in enumerate(decisions):
-        print(json.dumps(({"id": ids[row]} if ids else {}) | (decision.to_dict() if decision else nothing)))
-
-
-def _write_csv(decisions: Iterable[Decision | None], texts: Sequence[str], ids: Sequence[str] | None) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["id" if ids else "text", "label", "score", "concepts"])
-    for key, decision in zip(ids or texts, decisions, strict=True):
-        cells = ["", "", ""]
-        if decision:
-            label = decision.label if decision.labels is None else "; ".join(decision.labels)
-            reasons = "; ".join(f"{each.name} ({each.contribution:+.2f})" for each in decision.concepts)
-            cells = [label, f"{decision.score:.4f}", reasons]
-        writer.writerow(map(cell, [key, *cells]))
-
-
-def _write_explanation(decision: Decision) -> None:
-    if decision.labels is not None:
-        print(printable(f"Labels: {'; '.join(decision.labels) or 'none'}. The likeliest:"))
-    print(f"{printable(decision.label)} ({decision.score:.1%})")
-    for each in decision.concepts:
-        print(f"  {each.contribution:+6.2f}  {printable(each.name)} (activation {each.activation:.2f})")
-    print(f"  {decision.remainder:+6.2f}  the other concepts\n  {decision.bias:+6.2f}  bias")
+def _picture_decisions(
+    model: PreTrainedModel, pictures: Pictures, intervene: dict[str, Any], top: int
+) -> Iterator[Decision | None]:
+    """A decision per picture, or None for one that cannot be read. Such a one is named, and fails the command."""
+    embedder, broken = PictureEmbedder.of(model), 0
+    for start in tqdm(range(0, len(pictures), BATCH_SIZE), desc="Predicting", unit="batch", delay=2, leave=False):
+        rows, opened = range(start, min(start + BATCH_SIZE, len(pictures))), {}
+        for row in rows:
+            try:
+                opened[row] = embedder.pixels(pictures.open(row))
+            except ValueError as error:
+                note(str(error))
+                broken += 1
+        decisions = decide_embedded(model, embedder.compute(opened.values()), intervene or None, top) if opened else []
+        yield from map(dict(zip(opened, decisions, strict=True)).get, rows)
+    if broken:
+        raise ValueError(f"{broken:,} of {len(pictures):,} pictures could not be read, and have no label.")

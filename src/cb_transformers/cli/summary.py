@@ -4,8 +4,9 @@ import numpy as np
 from datasets import Dataset
 from transformers import PreTrainedModel
 
-from ..analysis.decisions import decide, main_concepts
+from ..analysis.decisions import decide, decide_embedded, main_concepts
 from ..analysis.metrics import accuracy, f1_scores
+from ..concepts.picture_embeddings import embed_pictures
 from ..data.columns import read_labels, read_texts
 from .output import printable
 
@@ -16,14 +17,17 @@ def print_summary(model: PreTrainedModel, validation: Dataset | None) -> None:
     if validation is None:
         print("There were too few rows to hold any out, so there are no scores.")
     else:
-        decisions = list(decide(model, read_texts(validation, "text")))
+        if "image" in validation.column_names:
+            decisions = decide_embedded(model, embed_pictures(model, validation))
+        else:
+            decisions = list(decide(model, read_texts(validation, "text")))
         predicted = np.array([np.isin(names, each.labels if config.multi_label else each.label) for each in decisions])  # type: ignore[arg-type]
         truth = read_labels(validation, "label", names) == 1
         f1 = f1_scores(predicted, truth)
         caveat = " These rows also chose the thresholds." if config.multi_label else ""
         print(f"Accuracy {accuracy(predicted, truth):.3f}, macro F1 {np.nanmean(f1):.3f}", end=" ")
         print(f"on {len(validation):,} validation rows.{caveat}")
-        if cut := sum(each.truncated for each in decisions):
+        if cut := sum(bool(each.truncated) for each in decisions):
             print(f"{cut:,} of them were cut. To read more of each, raise --max-length or --max-windows.")
         scores = {
             name: f" (F1 {score:.3f} on {count:,} rows)" if count else " (no validation row)"

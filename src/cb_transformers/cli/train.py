@@ -3,26 +3,26 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from datasets import Dataset
-from transformers import set_seed
 
 import cb_transformers as cbt
 
 from ..concepts.concept_set import STRUCTURED_SUFFIXES
-from ..concepts.scorers import automatic_concept_scorer
 from ..data.columns import label_names, read_column
 from ..data.holdout import hold_out
-from ..data.labelled import labelled_data
-from ..data.readers import TableFormat, read_table
-from ..training.schedule import default_schedule
+from ..data.picture_loading import has_split
+from ..data.pictures import Pictures
+from ..data.readers import TableFormat
+from ..training.schedule import default_schedule, device_settings
 from . import options as o
-from .models import choose_device, choose_scorer, choose_writer, default_max_length
-from .output import note, plain_errors
+from .inputs import read_training_rows, read_validation_rows
+from .models import choose_device
+from .output import note, plain_errors, refuse_existing
+from .pictures import PictureFlags, choose_encoder, picture_concepts, picture_trainer
 from .summary import print_summary
-
-DEFAULT_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
+from .texts import TextFlags, text_trainer
 
 
 @plain_errors()
@@ -48,12 +48,25 @@ def train(
     api_key: o.ApiKey = None,
     concepts_per_class: o.PerClass = None,
     budget: Annotated[int | None, o.option(o.CONCEPTS, "The text-concept pairs to score: 8,000.", min=1)] = None,
-    backbone: Annotated[str, o.option(o.TRAINING, "A Hub name or a folder.")] = DEFAULT_BACKBONE,
+    concepts_from: o.ConceptsFrom = None,
+    attribute_labels: o.AttributeLabels = None,
+    captioner: o.Captioner = None,
+    caption_prompt: o.CaptionPrompt = None,
+    captions_per_class: o.CaptionsPerClass = None,
+    rationales: o.Rationales = None,
+    concepts_per_image: Annotated[int | None, o.option(o.PICTURES, "The most that are active: 10.", min=1)] = None,
+    alignment_weight: Annotated[float | None, o.option(o.PICTURES, "The paper's lambda: 0.75.", min=0)] = None,
+    gate_temperature: Annotated[float | None, o.option(o.PICTURES, "The paper's tau: 0.5.", min=1e-3)] = None,
+    backbone: o.Backbone = None,
     recipe: Annotated[Literal["default", "published"], o.option(o.TRAINING, "Ours, or the paper's.")] = "default",
-    epochs: Annotated[int | None, o.option(o.TRAINING, "By default 3, or more on a small table.", min=1)] = None,
-    learning_rate: Annotated[float, o.option(o.TRAINING, "The backbone's.", min=0)] = 1e-4,
+    epochs: Annotated[
+        int | None, o.option(o.TRAINING, "By default 3 for texts and 20 for pictures, or more on few rows.", min=1)
+    ] = None,
+    learning_rate: Annotated[float | None, o.option(o.TRAINING, "A text backbone's: 1e-4.", min=0)] = None,
     max_length: Annotated[int | None, o.option(o.TRAINING, "The tokens read at once: 256.", min=2)] = None,
-    max_windows: Annotated[int, o.option(o.TRAINING, "Read a longer text in up to this many windows.", min=1)] = 1,
+    max_windows: Annotated[
+        int | None, o.option(o.TRAINING, "Read a longer text in up to this many windows.", min=1)
+    ] = None,
     balance: Annotated[
         bool, o.option(o.TRAINING, "Let rare classes count as much as common ones.", "--balance")
     ] = False,
@@ -63,64 +76,69 @@ def train(
     seed: o.Seed = 0,
     device: o.Device = None,
 ) -> None:
-    """Train a classifier on a table of texts and labels, and print its scores and main concepts."""
+    """Train a classifier on labelled texts or pictures, and print its scores and main concepts."""
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise FileExistsError(f"{out} is not an empty folder. Choose another --out.")
+    refuse_existing(rationales, "--rationales")
     listed = None
     if concepts is not None:
         listed = cbt.ConceptSet.load(concepts, "utf-8" if concepts.suffix.lower() in STRUCTURED_SUFFIXES else encoding)
     form = TableFormat(text_column or (), label_column, label_separator, encoding, sheet, subset)
-    table = read_table(data, form, [split or "train"])
-    rows = labelled_data(table, form, concepts=listed.names if listed else ())
-    labels = label_names(rows, "label")
+    for_texts = TextFlags(writer, scorer, endpoint, budget, learning_rate, max_length, max_windows)
+    captioning = (captioner, caption_prompt, captions_per_class, rationales)
+    for_pictures = PictureFlags(
+        concepts_from, attribute_labels, *captioning, concepts_per_image, alignment_weight, gate_temperature
+    )
+    rows, text_columns = read_training_rows(
+        data, form, split, (for_texts, for_pictures), seed, listed.names if listed else ()
+    )
+    labels, of_pictures = label_names(rows, "label"), text_columns is None
     multi_label = any(len(each) != 1 for each in read_column(rows, "label"))
+    if eval_data is None and (eval_split or (of_pictures and has_split(data, "validation"))):
+        eval_data = data
+    validation: Dataset | None
     if eval_data is None:
-        rows, validation = hold_out(rows, seed)
+        rows, validation = hold_out(rows, seed, Pictures(rows).digests() if of_pictures else None)
     else:
-        held_out = read_table(eval_data, form, [eval_split] if eval_split else ["validation", "test"])
-        validation = labelled_data(held_out, form, classes=labels)
-    text_columns = [table.header[column] for column in table.text_columns(form.text_columns)]
-    note(f"Training on {len(rows):,} texts from {text_columns} in {len(labels)} classes.")
+        splits = [eval_split] if eval_split else ["validation", "test"]
+        validation = read_validation_rows(eval_data, form, splits, labels, of_pictures, seed)
+    kind = "pictures" if of_pictures else f"texts from {text_columns}"
+    note(f"Training on {len(rows):,} {kind} in {len(labels)} classes.")
 
     where = choose_device(device)
-    chat = choose_writer(writer, endpoint, api_key, where)
+    schedule = (
+        device_settings(where) | {"num_train_epochs": epochs}
+        if of_pictures
+        else default_schedule(len(rows), where, epochs)
+    )
     args = cbt.CBTrainingArguments(
         str(out),
-        **default_schedule(len(rows), where, epochs),
-        learning_rate=learning_rate,
-        max_length=max_length or default_max_length(backbone),
+        **schedule,
         class_weights="balanced" if balance else None,
         head_concepts_per_class=head_concepts_per_class,
         disable_tqdm=False,
         seed=seed,
     )
-
-    def build_trainer(concepts: cbt.ConceptSet, rows: Dataset | None) -> "cbt.CBTrainer":
-        set_seed(seed)
-        model = cbt.CBLLMForSequenceClassification.from_backbone(
+    config: dict[str, Any] = {"labels": labels, "recipe": recipe}
+    config["problem_type"] = "multi_label_classification" if multi_label else None
+    if of_pictures:
+        encoder = choose_encoder(backbone, where)
+        listed = listed or picture_concepts(rows, for_pictures, encoder, concepts_per_class, seed)
+        trainer = picture_trainer(rows, listed, encoder, for_pictures, args, validation, **config)
+    else:
+        config |= {"text_columns": text_columns}
+        trainer, listed = text_trainer(
+            rows,
+            listed,
             backbone,
-            concepts,
-            labels,
-            problem_type="multi_label_classification" if multi_label else None,
-            recipe=recipe,
-            max_windows=max_windows,
-            text_columns=text_columns,
+            for_texts,
+            args,
+            validation,
+            device=where,
+            api_key=api_key,
+            per_class=concepts_per_class,
+            **config,
         )
-        return cbt.CBTrainer(model, args, train_dataset=rows, eval_dataset=validation)
-
-    # A trainer without rows refuses a backbone, a length or a folder that cannot work, before the slow steps.
-    length = build_trainer(listed or cbt.ConceptSet(labels), None).recipe.max_length
-    judge = choose_scorer(scorer, chat, where, length, max_windows)
-    if listed is None:
-        listed = cbt.propose_concepts(
-            rows, writer=chat, scorer=judge, concepts_per_class=concepts_per_class, seed=seed
-        )
-    if recipe == "published" and scorer is None:
-        judge = automatic_concept_scorer(where)
-    rows = cbt.score_concepts(rows, listed, scorer=judge, budget=budget, seed=seed)
-    del chat, judge  # their memory is better spent on training
-
-    trainer = build_trainer(listed, rows)
     with redirect_stdout(sys.stderr):  # where the Trainer prints its logs
         trainer.train()
     trainer.save_model()

@@ -1,4 +1,4 @@
-"""Proposing concepts for a data set of texts and labels."""
+"""Proposing concepts for a data set of texts or pictures, and labels."""
 
 import math
 import os
@@ -10,9 +10,13 @@ from datasets import Dataset
 from numpy.typing import NDArray
 from transformers.utils import logging
 
-from ..data.columns import label_names, read_labels, read_texts
+from ..data.columns import read_classes, read_texts
+from ..data.pictures import holds_pictures
+from .captions import Captioner
 from .chat import Chat, ChatModel
 from .concept_set import ConceptSet
+from .picture_embeddings import DualEncoder
+from .rationales import select_rationales
 from .scorers import ScorerLike, as_scorer
 from .selection import Candidate, distinct_statements, select_concepts
 from .statements import parse_statements, restates_a_class, words, write_replies
@@ -29,8 +33,11 @@ def propose_concepts(
     *,
     writer: str | os.PathLike | Chat | None = None,
     scorer: ScorerLike = "entailment",
+    captioner: str | os.PathLike | Captioner | None = None,
+    encoder: str | os.PathLike | DualEncoder | None = None,
     concepts_per_class: int | None = None,
     text_column: str = "text",
+    image_column: str = "image",
     label_column: str = "label",
     seed: int = 0,
 ) -> ConceptSet:
@@ -40,25 +47,39 @@ def propose_concepts(
     names and duplicates are dropped. The scorer tries the rest on other texts, and those that never or always apply
     are dropped too. By default all of it runs on this machine, with no key.
 
+    Data that has pictures and no `text_column` gets the concepts of `select_rationales`.
+
     Args:
         writer: A `ChatModel` or the Hub name or folder of one, or a `ChatEndpoint`. By default SmolLM2-360M-Instruct.
         scorer: What tries the candidates, as in `score_concepts`.
+        captioner, encoder: For pictures, as in `select_rationales`.
         concepts_per_class: The most concepts to keep for a class. By default from 12 for two classes down to 4 for
             eight or more.
         seed: The seed of the samples of texts.
     """
+    if holds_pictures(data, image_column) and text_column not in data.column_names:
+        if writer is not None or scorer != "entailment":
+            raise ValueError("`writer` and `scorer` are for texts. For pictures, pass `captioner` and `encoder`.")
+        return select_rationales(
+            data,
+            captioner=captioner,
+            encoder=encoder,
+            concepts_per_class=concepts_per_class,
+            image_column=image_column,
+            label_column=label_column,
+            seed=seed,
+        ).concepts
+    if captioner is not None or encoder is not None:
+        raise ValueError(f"`captioner` and `encoder` are for data with pictures and no column {text_column!r}.")
     if concepts_per_class is not None and concepts_per_class < 1:
         raise ValueError(f"`concepts_per_class` must be at least 1, got {concepts_per_class}.")
     if not isinstance(writer, Chat):
         writer = ChatModel() if writer is None else ChatModel(writer)
     scorer = as_scorer(scorer)
 
-    classes = label_names(data, label_column)
+    classes, members = read_classes(data, label_column)
     order = np.random.default_rng(seed).permutation(len(data))
-    members = read_labels(data, label_column, classes)[order] == 1
-    texts = np.array(read_texts(data, text_column), dtype=object)[order].tolist()
-    if not (members.any(0) & ~members.all(0)).any():
-        raise ValueError(f"The column {label_column!r} holds a single class, so there is nothing to tell apart.")
+    members, texts = members[order], np.array(read_texts(data, text_column), dtype=object)[order].tolist()
     wanted = concepts_per_class or min(12, max(4, 32 // len(classes)))
 
     candidates = [

@@ -66,6 +66,15 @@ def label_names(data: Dataset, column: str) -> list[str]:
     return [names[key] for key in sorted(names, key=_natural_order)]
 
 
+def read_classes(data: Dataset, column: str) -> tuple[list[str], NDArray[np.bool_]]:
+    """The classes' names, and `(rows, classes)`: which rows are in which. They must tell some rows apart."""
+    classes = label_names(data, column)
+    members = read_labels(data, column, classes) == 1
+    if not (members.any(0) & ~members.all(0)).any():
+        raise ValueError(f"The column {column!r} holds a single class, so there is nothing to tell apart.")
+    return classes, members
+
+
 def _natural_order(name: str) -> list[str | int]:
     return [int(part) if nth % 2 else part for nth, part in enumerate(re.split(r"(\d{1,18})", name))]
 

@@ -27,6 +27,12 @@ def with_concept_labels(data: Dataset, labels: NDArray[np.float32], names: Seque
     return data.add_column(COLUMN, pa.FixedSizeListArray.from_arrays(labels.ravel(), len(names)), feature=feature)
 
 
+def stored_names(data: Dataset) -> list[str]:
+    """The concepts that `concept_labels` names, if any."""
+    element = getattr(data.features.get(COLUMN), "feature", None)
+    return json.loads(element.id) if element is not None and getattr(element, "id", None) else []
+
+
 def read_concept_labels(data: Dataset, names: Sequence[str], reserved: Collection[str] = ()) -> NDArray[np.float32]:
     """Return the `(rows, names)` labels that `data` has, matched by name, with NaN for the rest.
 
@@ -53,15 +59,13 @@ def _stored_labels(data: Dataset, names: Sequence[str]) -> dict[str, NDArray[np.
     if not hasattr(feature, "feature"):
         raise ValueError(f"The column {COLUMN!r} must hold a list or a mapping per row; it holds {feature}.")
     # A plain list has no names of its own, and is taken to be in the order of `names`.
-    stored_names = json.loads(feature.feature.id) if getattr(feature.feature, "id", None) else names
+    order = stored_names(data) or names
     lengths = pc.list_value_length(column).fill_null(-1).to_numpy()
-    for row in np.flatnonzero((lengths != len(stored_names)) & (lengths != -1))[:1]:
-        raise ValueError(
-            f"Row {row} of the column {COLUMN!r} has {lengths[row]} values for {len(stored_names)} concepts."
-        )
-    values = np.full((len(data), len(stored_names)), np.nan, dtype=np.float32)
-    values[lengths != -1] = _floats(pc.list_flatten(column), COLUMN).reshape(-1, len(stored_names))
-    return dict(zip(stored_names, values.T, strict=True))
+    for row in np.flatnonzero((lengths != len(order)) & (lengths != -1))[:1]:
+        raise ValueError(f"Row {row} of the column {COLUMN!r} has {lengths[row]} values for {len(order)} concepts.")
+    values = np.full((len(data), len(order)), np.nan, dtype=np.float32)
+    values[lengths != -1] = _floats(pc.list_flatten(column), COLUMN).reshape(-1, len(order))
+    return dict(zip(order, values.T, strict=True))
 
 
 def _floats(values: pa.ChunkedArray, column: str) -> NDArray[np.float32]:

@@ -1,6 +1,7 @@
 """Holding out validation rows."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 from datasets import Dataset
@@ -11,15 +12,15 @@ SHARE = 0.1
 MOST_ROWS = 2000
 
 
-def hold_out(data: Dataset, seed: int) -> tuple[Dataset, Dataset | None]:
-    """Split off a tenth of each class, up to about 2,000 rows in all, from `text` and lists of `label`.
+def hold_out(data: Dataset, seed: int, keys: Sequence[str] | None = None) -> tuple[Dataset, Dataset | None]:
+    """Split off a tenth of each class, up to about 2,000 rows in all, from lists of `label`.
 
-    The copies of a text stay together, and every class keeps a row to train on.
+    Rows with the same key, by default their `text`, stay together, and every class keeps a row to train on.
     """
     labels = [list(map(fold, each)) for each in read_column(data, "label")]
     copies = defaultdict(list)
-    for row, text in enumerate(read_column(data, "text")):
-        copies[fold(text)].append(row)
+    for row, key in enumerate(keys or map(fold, read_column(data, "text"))):
+        copies[key].append(row)
     groups, left = list(copies.values()), Counter(label for each in labels for label in each)
     strata = defaultdict(list)
     for index in np.random.default_rng(seed).permutation(len(groups)):

@@ -21,39 +21,39 @@ UNKNOWN = ("na", "n/a", "nan", "none", "null", "unknown", "?")
 def labelled_data(
     table: Table, form: TableFormat, *, classes: Sequence[str] | None = None, concepts: Sequence[str] = ()
 ) -> Dataset:
-    """`text`, `label` as a list of names in every row, and the columns that are named after `concepts`.
-
-    Args:
-        classes: The labels that may occur. Without them, there must be from two to 1,000.
-    """
-    columns, label_separator = table.text_columns(form.text_columns), form.label_separator
+    """`text`, `label` as a list of names in every row, and the columns that are named after `concepts`."""
+    columns = table.text_columns(form.text_columns)
     column = table.choose(form.label_column, LABEL_NAMES, "--label-column", taken=columns)
-    name = table.header[column]
     if column in columns:
-        raise ValueError(f"The column {name!r} cannot be both the text and the label.")
-    texts, labels = table.texts(columns), []
-    for row, cell in enumerate(table.cells(column)):
-        if isinstance(cell, dict) or (is_empty(cell) and not label_separator):
-            raise ValueError(f"{table.place(row)} has no label in the column {name!r}.")
-        if not texts[row]:
-            raise ValueError(f"{table.place(row)} has no text in the column {table.header[columns[0]]!r}.")
-        labels.append(_cell_labels(cell, label_separator))
-    data = Dataset.from_dict({"text": texts, "label": labels})
+        raise ValueError(f"The column {table.header[column]!r} cannot be both the text and the label.")
+    texts = table.texts(columns)
+    for row in (row for row, text in enumerate(texts) if not text):
+        raise ValueError(f"{table.place(row)} has no text in the column {table.header[columns[0]]!r}.")
+    data = Dataset.from_dict({"text": texts, "label": class_cells(table, column, form.label_separator, classes)})
+    for concept in concepts:
+        if concept not in data.column_names and (own := table.find(concept)) not in (None, column, *columns):
+            data = data.add_column(concept, concept_cells(table, own))
+    return data
 
+
+def class_cells(table: Table, column: int, separator: str | None, classes: Sequence[str] | None) -> list[list[str]]:
+    """Each row's labels, which must be among `classes`. Without them, there must be from two to 1,000."""
+    name, labels = table.header[column], []
+    for row, cell in enumerate(table.cells(column)):
+        if isinstance(cell, dict) or (is_empty(cell) and not separator):
+            raise ValueError(f"{table.place(row)} has no label in the column {name!r}.")
+        labels.append(_cell_labels(cell, separator))
     if classes is None:
-        classes = label_names(data, "label")
-        _check_classes(classes, labels, f"The column {name!r} of {table.source}")
-        if label_separator is None:
-            _refuse_joined(classes, f"The column {name!r} of {table.source}")
+        classes = label_names(Dataset.from_dict({"label": labels}), "label")
+        _check_classes(classes, labels, table.describe(column))
+        if separator is None:
+            _refuse_joined(classes, table.describe(column))
     known = set(map(fold, classes))
     for row, label in ((row, label) for row, each in enumerate(labels) for label in each if fold(label) not in known):
         raise ValueError(
             f"{table.place(row)} has the label {label!r}, which no training row has. {closest_names(label, classes)}"
         )
-    for concept in concepts:
-        if concept not in data.column_names and (own := table.find(concept)) not in (None, column, *columns):
-            data = data.add_column(concept, _concept_labels(table, own))
-    return data
+    return labels
 
 
 def _cell_labels(cell: Any, separator: str | None) -> list[str]:
@@ -87,7 +87,7 @@ def _refuse_joined(classes: Sequence[str], column: str) -> None:
                 )
 
 
-def _concept_labels(table: Table, column: Any) -> list[float]:
+def concept_cells(table: Table, column: Any) -> list[float]:
     values = []
     for row, cell in enumerate(table.cells(column)):
         if (value := _concept_label(cell)) is None:

@@ -38,6 +38,11 @@ def load_table(
     text_columns = [text_column] if isinstance(text_column, str) else text_column
     form = TableFormat(text_columns, label_column, label_separator, encoding, sheet, subset)
     data = labelled_data(read_table(source, form, [split]), form, classes=labels, concepts=concepts)
+    return with_usual_spelling(data, labels)
+
+
+def with_usual_spelling(data: Dataset, labels: Sequence[str] | None) -> Dataset:
+    """Spell each label one way, and unpack the lists in `label` if every row has just one."""
     spelling = {fold(name): name for name in labels or label_names(data, "label")}
     rows = [[spelling[fold(name)] for name in names] for names in read_column(data, "label")]
     is_single = all(len(names) == 1 for names in rows)

@@ -43,28 +43,36 @@ class TableFormat:
 
 def read_table(source: str | os.PathLike, form: TableFormat, splits: Sequence[str] = ("train",)) -> Table:
     """Read every row that is not wholly empty. Of a Hub data set or a folder, read the first of `splits` it has."""
+    return as_table(read_source(source, form, splits), str(source))
+
+
+def as_table(rows: Table | Dataset, source: str) -> Table:
+    table = _from_dataset(rows, source) if isinstance(rows, Dataset) else rows
+    if not table.rows:
+        raise ValueError(f"{table.source} has no rows.")
+    return table
+
+
+def read_source(source: str | os.PathLike, form: TableFormat, splits: Sequence[str]) -> Table | Dataset:
+    """A data set where `source` has typed columns, which may hold pictures; else a table."""
     path, encoding = Path(source), form.encoding
     expected = [*form.text_columns, *filter(None, [form.label_column]), *TEXT_NAMES, *LABEL_NAMES]
     suffix = path.suffix.lower()
     if path.is_dir() or (not path.exists() and suffix not in SUFFIXES and re.fullmatch(HUB_NAME, str(source))):
-        table = _from_dataset(_load_split(str(source), form.subset, splits), str(source))
-    elif not path.exists():
+        return _load_split(str(source), form.subset, splits)
+    if not path.exists():
         raise FileNotFoundError(f"There is no file {source}.")
-    elif suffix in EXCEL:
-        table = read_excel(path, expected, form.sheet)
-    elif suffix == ".parquet":
-        table = _read_parquet(path)
-    elif suffix in DELIMITED:
-        table = read_delimited(_read_text(path, encoding), str(path), expected)
-    elif suffix in JSON:
-        table = _read_json(_read_text(path, encoding), str(path))
-    elif suffix == ".txt":
-        table = _read_lines(_read_text(path, encoding), str(path), expected)
-    else:
-        raise ValueError(f"Cannot read {path}: save it as one of {', '.join(SUFFIXES)}.")
-    if not table.rows:
-        raise ValueError(f"{table.source} has no rows.")
-    return table
+    if suffix in EXCEL:
+        return read_excel(path, expected, form.sheet)
+    if suffix == ".parquet":
+        return _read_parquet(path)
+    if suffix in DELIMITED:
+        return read_delimited(_read_text(path, encoding), str(path), expected)
+    if suffix in JSON:
+        return _read_json(_read_text(path, encoding), str(path))
+    if suffix == ".txt":
+        return _read_lines(_read_text(path, encoding), str(path), expected)
+    raise ValueError(f"Cannot read {path}: save it as one of {', '.join(SUFFIXES)}.")
 
 
 def _read_text(path: Path, encoding: str) -> str:
@@ -151,9 +159,9 @@ def _from_records(records: Iterable[tuple[int, Any]], source: str, unit: str) ->
     return table
 
 
-def _read_parquet(path: Path) -> Table:
+def _read_parquet(path: Path) -> Dataset:
     try:
-        return _from_dataset(Dataset(pq.read_table(path)), str(path))
+        return Dataset(pq.read_table(path))
     except pa.ArrowException as error:
         raise ValueError(f"Cannot read {path} as Parquet: {error}") from error
 

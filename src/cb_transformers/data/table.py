@@ -33,6 +33,9 @@ class Table:
     def place(self, row: int) -> str:
         return f"{self.unit} {self.numbers[row]} of {self.source}"
 
+    def describe(self, column: int) -> str:
+        return f"The column {self.header[column]!r} of {self.source}"
+
     def cells(self, column: int) -> list[Any]:
         return [row[column] if column < len(row) else None for row in self.rows]
 

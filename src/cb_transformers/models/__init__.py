@@ -4,16 +4,25 @@ The other files here are copied beside every saved model. They must stay flat si
 `from .name import x`, and need nothing but torch and transformers.
 """
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoModelForSequenceClassification,
+)
 
 from .concept import Concept
 from .configuration_cbllm import CBLLMCausalLMConfig, CBLLMSequenceClassificationConfig
+from .configuration_viral import VIRALConfig
 from .modeling_cbllm_causal_lm import CBLLMForCausalLM
 from .modeling_cbllm_classifier import CBLLMForSequenceClassification
+from .modeling_viral import VIRALForImageClassification
 
 for _model, _task in (
     (CBLLMForSequenceClassification, AutoModelForSequenceClassification),
     (CBLLMForCausalLM, AutoModelForCausalLM),
+    (VIRALForImageClassification, AutoModelForImageClassification),
 ):
     AutoConfig.register(_model.config_class.model_type, _model.config_class, exist_ok=True)
     AutoModel.register(_model.config_class, _model, exist_ok=True)
@@ -28,4 +37,6 @@ __all__ = [
     "CBLLMForSequenceClassification",
     "CBLLMSequenceClassificationConfig",
     "Concept",
+    "VIRALConfig",
+    "VIRALForImageClassification",
 ]

@@ -69,6 +69,19 @@ def cubed_cosine_loss(activations: Tensor, concept_labels: Tensor) -> Tensor:
     return ((1 - (direction(activations) * direction(targets)).sum(-1)) * counted).sum() / counted.sum().clamp(min=1)
 
 
+def alignment_loss(similarity: Tensor, gate: Tensor, relative: bool) -> Tensor:
+    """VIRAL's `||S - S'||^2` with `S' = gate * S`, as a mean over pictures; if `relative`, each over its `||S||^2`."""
+    dropped = (similarity - gate * similarity).square().sum(-1)
+    return (dropped / similarity.square().sum(-1).clamp(min=1e-6) if relative else dropped).mean()
+
+
+def disagreement_loss(gate: Tensor, concept_labels: Tensor, similarity: Tensor) -> Tensor:
+    """One less the mean label of the concepts that `gate` chose. Where a label is unknown, `similarity` stands in."""
+    labels = concept_labels.to(gate)
+    absence = 1 - torch.where(labels.isnan(), similarity.detach(), labels)
+    return ((gate * absence).sum(-1) / gate.detach().sum(-1)).mean()
+
+
 def classification_loss(
     logits: Tensor,
     labels: Tensor,

@@ -32,7 +32,7 @@ from .backbone import (
     trial_run,
     without_pooler,
 )
-from .bottleneck import CausalLMBottleneck
+from .causal_lm_bottleneck import CausalLMBottleneck
 from .concept import ConceptsLike, parse_concepts
 from .configuration_cbllm import CBLLMCausalLMConfig
 from .intervention import Intervention

@@ -9,19 +9,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from transformers import AutoModel, PreTrainedTokenizerBase
-from transformers.utils import ModelOutput, can_return_tuple, logging
+from transformers.utils import ModelOutput, can_return_tuple
 
 from .backbone import BackboneLike, leading_padding, load_backbone, text_model, trial_run, without_pooler
 from .classifier_bottleneck import ClassifierBottleneck, classifier_bottleneck
 from .concept import ConceptsLike, config_fields, listed_classes, parse_concepts
 from .configuration_cbllm import CBLLMSequenceClassificationConfig
 from .intervention import Intervention
+from .labels import label_fields
 from .losses import classification_loss, masked_mean
 from .modeling_cbllm import CBLLMTaskModel
 from .tokenization import find_tokenizer
 from .windows import window_positions
-
-logger = logging.get_logger(f"transformers.{__name__}")
 
 
 @dataclass
@@ -86,16 +85,11 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
         """
         parsed = parse_concepts(concepts)
         config_kwargs, loader_kwargs = cls._split_keywords(parsed, kwargs)
-        names = _label_names(labels, listed_classes(concepts, parsed))
+        config_kwargs |= label_fields(labels, listed_classes(concepts, parsed))
         stock = load_backbone(backbone, AutoModel, loader_kwargs)
         encoder = text_model(stock)
         with trial_run(stock) as input_ids:
-            state_size = encoder(input_ids=input_ids, return_dict=True).last_hidden_state.shape[-1]
-        config_kwargs |= {
-            "state_size": state_size,
-            "id2label": dict(enumerate(names)),
-            "label2id": {name: index for index, name in enumerate(names)},
-        }
+            config_kwargs["state_size"] = encoder(input_ids=input_ids, return_dict=True).last_hidden_state.shape[-1]
         model = cls._around(stock, encoder, config_kwargs)
         if processing_class is None:
             processing_class = find_tokenizer(stock.name_or_path, stock.config, loader_kwargs)
@@ -116,7 +110,7 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
         self.cb_bottleneck = classifier_bottleneck(self.config).to(smaller.kept).train(smaller.training)
         self.cb_bottleneck.take_over(smaller)
 
-    def _tokenizer_to_save(self, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    def _processor_to_save(self, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
         """With the trained length, so that `truncation=True` cuts a text where training did."""
         if self.config.max_seq_length:
             tokenizer = copy.copy(tokenizer)
@@ -214,17 +208,6 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
             loss_terms=loss_terms,
             **recorded,
         )
-
-
-def _label_names(labels: Iterable[str] | None, listed: list[str]) -> list[str]:
-    if labels is None and listed:
-        return listed
-    if isinstance(labels, str | set | frozenset) or not isinstance(labels, Iterable):
-        raise TypeError(f"`labels` must be a list of the classes' names, got {labels!r}.")
-    names = [str(label) for label in labels]
-    if strays := [label for label in listed if label not in names]:
-        logger.warning(f"Concepts are listed under {strays}, which are not among the labels {names}.")
-    return names
 
 
 def _roll(values: Tensor, shift: Tensor | None, dim: int = 1) -> Tensor:

@@ -15,12 +15,12 @@ def find_tokenizer(
     """The tokenizer in a folder or Hub repository, or None if it holds none."""
     hub_kwargs = {key: loader_kwargs[key] for key in HUB_KEYWORDS if key in loader_kwargs}
     # Given no files, `AutoTokenizer` makes up an empty vocabulary, so look for them first.
-    if source and any(_has_file(source, name, hub_kwargs) for name in ("tokenizer_config.json", "tokenizer.json")):
+    if source and any(has_file(source, name, hub_kwargs) for name in ("tokenizer_config.json", "tokenizer.json")):
         return AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False, **hub_kwargs)
     return None
 
 
-def _has_file(source: str | os.PathLike, name: str, hub_kwargs: dict[str, Any]) -> bool:
+def has_file(source: str | os.PathLike, name: str, hub_kwargs: dict[str, Any]) -> bool:
     try:
         return cached_file(source, name, **hub_kwargs) is not None
     except OSError:

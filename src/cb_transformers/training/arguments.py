@@ -15,18 +15,22 @@ def _argument(default: Any, help: str) -> Any:
 class CBTrainingArguments(TrainingArguments):
     """`TrainingArguments` with the settings of a concept bottleneck. A setting left at None gets the model's default.
 
-    These defaults differ from `TrainingArguments`': `learning_rate`, `per_device_train_batch_size`, `warmup_steps`,
-    `logging_steps` and `hub_strategy`.
+    These defaults differ from `TrainingArguments`': `learning_rate`, `per_device_train_batch_size`,
+    `num_train_epochs`, `warmup_steps`, `logging_steps` and `hub_strategy`.
     """
 
     learning_rate: float | None = _argument(None, "The backbone's learning rate: 1e-4, or 1e-3 with PEFT.")
-    per_device_train_batch_size: int = _argument(16, "The batch size per device for training.")
+    per_device_train_batch_size: int | None = _argument(None, "The batch size per device: 16 texts or 64 pictures.")
+    num_train_epochs: float | None = _argument(
+        None, "The passes over the rows: 3, or for pictures 1,000 steps' worth."
+    )
     warmup_steps: float = _argument(0.06, "The number of warm-up steps, or their share if below 1.")
     logging_steps: float = _argument(0.1, "The number of steps between logs, or their share if below 1.")
     hub_strategy: str = _argument("end", "When to push. Only 'end' is supported: a checkpoint lacks the final fit.")
 
     # Data
     text_column: str = _argument("text", "The column of texts.")
+    image_column: str = _argument("image", "The column of pictures.")
     label_column: str = _argument("label", "The column of classes or, for a language model, of concepts.")
     max_length: int | None = _argument(None, "Cut texts to this many tokens: the model's saved length, else 512.")
 
@@ -37,6 +41,9 @@ class CBTrainingArguments(TrainingArguments):
     )
     entropy_loss_weight: float = _argument(1.0, "Language model: the weight of the detector's negative entropy.")
     detection_loss_weight: float = _argument(1.0, "Language model: the weight of the detector's cross-entropy.")
+    alignment_loss_weight: float = _argument(
+        0.75, "Pictures: lambda, the weight of the similarity that the gate drops."
+    )
     elastic_net_weight: float | None = _argument(
         None, "The weight of the elastic net: 7e-4 on a classifier's head, 0.01 on concept-to-token weights."
     )

@@ -9,7 +9,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import logging
 
 from ..models.backbone import evaluating
-from ..models.bottleneck import DEFAULT_STRENGTH
+from ..models.causal_lm_bottleneck import DEFAULT_STRENGTH
 from ..models.intervention import build_rule
 from ..models.losses import masked_mean
 

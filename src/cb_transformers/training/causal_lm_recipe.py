@@ -16,12 +16,12 @@ from .arguments import CBTrainingArguments
 from .calibration import calibrate
 from .eraser import fit_eraser
 from .reader import steady_reader
-from .recipe import Recipe
 from .rows import sample_rows, tokenize, with_array
 from .statistics import Moments
+from .text_recipe import TextRecipe
 
 
-class CausalLMRecipe(Recipe):
+class CausalLMRecipe(TextRecipe):
     """The token loss and four more train together, while the eraser follows the backbone; then "on" is calibrated."""
 
     defaults = {"concept_loss_weight": 0.3, "elastic_net_weight": 0.01}
@@ -30,7 +30,9 @@ class CausalLMRecipe(Recipe):
     token_labels = True
     how_to_label = "Name each text's concepts in the label column, or add them with `score_concepts`."
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: CBTrainingArguments) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, args: CBTrainingArguments
+    ) -> None:
         if args.label_smoothing_factor:
             raise ValueError(
                 "`label_smoothing_factor` is not supported: the Trainer would not shift this model's labels."

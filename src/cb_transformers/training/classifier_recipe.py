@@ -8,15 +8,15 @@ from ..data.tokens import special_frame
 from ..models.backbone import evaluating
 from .arguments import CBTrainingArguments
 from .classifier_rows import is_encoded, with_classes, with_loss_weights
-from .recipe import Recipe
 from .rows import token_inputs, tokenize, with_array
-from .sparse_head import DEFAULT_PENALTY, HeadFitter
+from .sparse_head import DEFAULT_PENALTY, TextHeadFitter
 from .statistics import fix_standardisation
+from .text_recipe import TextRecipe
 
 STANDARDISATION_ROWS = 256
 
 
-class ClassifierRecipe(Recipe):
+class ClassifierRecipe(TextRecipe):
     """The class loss and the concept loss train everything together; then the head is fitted exactly."""
 
     # With a lighter concept loss or a slower head, the class loss gets its margins by bending the activations, and
@@ -25,10 +25,12 @@ class ClassifierRecipe(Recipe):
     learning_rate_factors = {"head": 3.0}
     how_to_label = "Add them with `score_concepts`, or in columns named after the concepts."
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: CBTrainingArguments) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, args: CBTrainingArguments
+    ) -> None:
         super().__init__(model, tokenizer, args)
         if model.config.max_windows > 1:  # then the model itself splits the rows that we prepare
-            model.config.update({"max_seq_length": self.max_length, "window_frame": special_frame(tokenizer)})
+            model.config.update({"max_seq_length": self.max_length, "window_frame": special_frame(self.tokenizer)})
 
     def prepare(self, data: Dataset, *, need_labels: bool = True) -> Dataset:
         rows = tokenize(data, self.tokenizer, self.args.text_column, self.model.config.tokens_read(self.max_length))
@@ -59,7 +61,7 @@ class ClassifierRecipe(Recipe):
     def finish(self, rows: Dataset, validation: Dataset | None) -> None:
         args = self.args
         assert args.elastic_net_weight is not None
-        fitter = HeadFitter(self.model, self.collator, args.per_device_train_batch_size, not args.disable_tqdm)
+        fitter = TextHeadFitter(self.model, self.tokenizer, args.train_batch_size, not args.disable_tqdm)
         if args.final_head_fit:
             fitter.fit_weights(rows, args.elastic_net_weight, args.head_concepts_per_class)
         fitter.fit_thresholds(rows if validation is None else validation)

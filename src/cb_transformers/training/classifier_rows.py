@@ -1,4 +1,4 @@
-"""The rows of a text classifier."""
+"""The rows of a classifier."""
 
 import math
 from collections.abc import Mapping
@@ -27,14 +27,15 @@ def with_classes(rows: Dataset, data: Dataset, config: PreTrainedConfig, label_c
     for row in np.flatnonzero(table.sum(1) != 1)[:1]:
         raise ValueError(
             f"Row {row} of the column {label_column!r} has {int(table[row].sum())} labels. For other than one label "
-            "per text, build the model with `problem_type='multi_label_classification'`."
+            "per row, build the model with `problem_type='multi_label_classification'`."
         )
     return with_array(rows, "labels", table.argmax(1))
 
 
 def is_encoded(data: Dataset, label_column: str) -> bool:
-    """Whether `data` holds `input_ids` and `labels` as the model takes them."""
-    return label_column not in data.column_names and {"input_ids", "labels"} <= set(data.column_names)
+    """Whether `data` holds its inputs and `labels` as the model takes them."""
+    columns = set(data.column_names)
+    return label_column not in columns and "labels" in columns and bool({"input_ids", "image_embeds"} & columns)
 
 
 def with_loss_weights(rows: Dataset, config: PreTrainedConfig, class_weights: ClassWeights) -> Dataset:

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..models.backbone import keep_trainable
-from ..models.modeling_cbllm import LOADER_STATE
+from ..models.modeling_concepts import LOADER_STATE
 
 BOTTLENECK = "cb_bottleneck"
 

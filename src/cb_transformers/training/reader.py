@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ..models.bottleneck import STANDARD_NORM, CausalLMBottleneck
+from ..models.bottleneck import STANDARD_NORM
+from ..models.causal_lm_bottleneck import CausalLMBottleneck
 from .statistics import Moments
 
 # Added to the standardised covariance. Less makes the discriminant overconfident, since a text's tokens are alike.

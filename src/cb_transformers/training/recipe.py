@@ -1,7 +1,7 @@
 """What `CBTrainer` leaves to each kind of model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,15 @@ import torch
 from datasets import Dataset
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import logging
+from transformers import PreTrainedModel
 
 from ..data.concept_labels import read_concept_labels
 from ..models.losses import known_targets
 from .arguments import CBTrainingArguments
-from .rows import Collator, choose_max_length, column_tensor, sample_rows, sorted_batches
+from .rows import column_tensor
 
-logger = logging.get_logger(f"transformers.{__name__}")
+FULL_LEARNING_RATE = 1e-4
+PEFT_LEARNING_RATE = 1e-3
 
 
 class Recipe(ABC):
@@ -27,19 +27,25 @@ class Recipe(ABC):
     defaults: dict[str, float]
     # Layers of the bottleneck that learn at another rate than `bottleneck_learning_rate`, by the start of their name.
     learning_rate_factors: dict[str, float] = {}
-    token_labels = False
-    how_to_label: str
+    collator: Callable[..., dict[str, Tensor]]
+    processing_class: Any
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: CBTrainingArguments) -> None:
+    def __init__(self, model: PreTrainedModel, processing_class: Any, args: CBTrainingArguments) -> None:
         self.model = model
-        self.tokenizer = tokenizer
         self.args = args
-        self.max_length = choose_max_length(model, tokenizer, args.max_length)
-        self.collator = Collator(tokenizer.pad_token_id, self.token_labels)
+
+    @classmethod
+    def schedule(cls, rows: int, args: CBTrainingArguments, uses_peft: bool) -> dict[str, Any]:
+        """Values for the arguments of `TrainingArguments` that were left at None."""
+        learning_rate = PEFT_LEARNING_RATE if uses_peft else FULL_LEARNING_RATE
+        return {"learning_rate": learning_rate, "per_device_train_batch_size": 16, "num_train_epochs": 3.0}
+
+    def begin(self) -> None:  # noqa: B027
+        """Record in the config how the model is about to be trained."""
 
     @abstractmethod
     def prepare(self, data: Dataset, *, need_labels: bool = True) -> Dataset:
-        """Tokenise `data`, and put its labels in the form and order that the model takes."""
+        """Encode `data`, and put its labels in the form and order that the model takes."""
 
     def prepare_training(self, data: Dataset) -> Dataset:
         """`prepare`, and whatever must touch the training rows alone."""
@@ -58,33 +64,17 @@ class Recipe(ABC):
 
     def term_counts(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         """What each loss term of `batch` is a mean over, so that the means of several batches can be combined."""
-        rows = torch.tensor(len(batch["input_ids"]))
+        rows = torch.tensor(len(next(iter(batch.values()))))
         known = torch.tensor(0)
         if "concept_labels" in batch:
             known = known_targets(batch["concept_labels"], self.model.bottleneck.exclusive)[1].sum()
-        return {"concept": known, "detection": known, "entropy": rows, "elastic_net": rows}
+        return {"concept": known, "detection": known, "entropy": rows, "elastic_net": rows, "alignment": rows}
 
-    def check_concept_labels(self, rows: Dataset) -> None:
-        """Refuse to train concepts whose names would mean nothing."""
-        if not self.args.concept_loss_weight:
-            return
-        labelled = self._known_targets(rows)[1].any(0).tolist()
-        missing = [
-            name for name, is_known in zip(self.model.config.concept_names, labelled, strict=True) if not is_known
-        ]
-        if missing:
-            which = (
-                f"for {len(missing)} of the concepts, such as {missing[0]!r}"
-                if any(labelled)
-                else "for any of the model's concepts"
-            )
-            raise ValueError(
-                f"The training rows have no concept labels {which}, so the names would mean nothing. "
-                f"{self.how_to_label} To train without them, set `concept_loss_weight=0`."
-            )
+    def check_concept_labels(self, rows: Dataset) -> None:  # noqa: B027
+        """Refuse training rows whose concept labels are not enough."""
 
     def _concept_labels(self, data: Dataset) -> NDArray[np.float32]:
-        reserved = [self.args.text_column, self.args.label_column]
+        reserved = [self.args.text_column, self.args.image_column, self.args.label_column]
         return read_concept_labels(data, self.model.config.concept_names, reserved)
 
     def _known_targets(self, rows: Dataset) -> tuple[Tensor, Tensor]:
@@ -94,9 +84,3 @@ class Recipe(ABC):
         """Each concept's mean over its known labels."""
         targets, known = self._known_targets(rows)
         return targets.sum(0) / known.sum(0).clamp(min=1)
-
-    def _batches(self, rows: Dataset, limit: int, progress: str) -> Iterator[dict[str, Tensor]]:
-        label = None if self.args.disable_tqdm else progress
-        return sorted_batches(
-            sample_rows(rows, limit), self.collator, self.args.per_device_train_batch_size, self.model.device, label
-        )

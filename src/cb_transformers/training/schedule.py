@@ -18,7 +18,8 @@ def default_schedule(rows: int, device: torch.device, epochs: float | None = Non
         "per_device_train_batch_size": BATCH_SIZE,
         "train_sampling_strategy": "group_by_length",
         "bf16": has_fast_bfloat16(device),
-        "use_cpu": device.type == "cpu",
-        "dataloader_pin_memory": device.type == "cuda",
-        "save_strategy": "no",
-    }
+    } | device_settings(device)
+
+
+def device_settings(device: torch.device) -> dict[str, Any]:
+    return {"use_cpu": device.type == "cpu", "dataloader_pin_memory": device.type == "cuda", "save_strategy": "no"}

@@ -1,7 +1,9 @@
 """The final fit of a classifier's head."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from datasets import Dataset
@@ -11,11 +13,22 @@ from transformers.utils import logging
 
 from ..models.backbone import evaluating
 from ..models.configuration_cbllm import CBLLMSequenceClassificationConfig
+from ..models.configuration_viral import VIRALConfig
 from ..models.tokenization import enable_padding
 from .classifier_rows import ClassWeights, with_classes, with_loss_weights
 from .elastic_net import solve_elastic_net, solve_with_limit
 from .peft_support import task_model
-from .rows import Collator, choose_max_length, choose_tokenizer, sample_rows, sorted_batches, token_inputs, tokenize
+from .picture_rows import EMBEDS, embeddings
+from .rows import (
+    Collator,
+    choose_max_length,
+    choose_tokenizer,
+    column_tensor,
+    sample_rows,
+    sorted_batches,
+    token_inputs,
+    tokenize,
+)
 from .thresholds import best_thresholds
 
 logger = logging.get_logger(f"transformers.{__name__}")
@@ -28,12 +41,13 @@ def fit_head(
     model: PreTrainedModel,
     data: Dataset,
     *,
-    processing_class: PreTrainedTokenizerBase | None = None,
+    processing_class: Any = None,
     penalty: float = DEFAULT_PENALTY,
     concepts_per_class: int | None = None,
     class_weights: ClassWeights = None,
     eval_data: Dataset | None = None,
     text_column: str = "text",
+    image_column: str = "image",
     label_column: str = "label",
     batch_size: int = 32,
 ) -> None:
@@ -48,42 +62,47 @@ def fit_head(
         eval_data: The rows on which to choose a multi-label model's thresholds; by default `data`.
     """
     model = task_model(model)
-    if model.config.model_type != CBLLMSequenceClassificationConfig.model_type:
+    if model.config.model_type not in (CBLLMSequenceClassificationConfig.model_type, VIRALConfig.model_type):
         raise TypeError(f"`fit_head` needs a concept bottleneck classifier, got {type(model).__name__}.")
     if not 0 <= penalty < math.inf:
         raise ValueError(f"`penalty` must be a finite number that is not negative, got {penalty}.")
     if concepts_per_class is not None and concepts_per_class < 1:
         raise ValueError(f"`concepts_per_class` must be at least 1, got {concepts_per_class}.")
-    tokenizer = choose_tokenizer(model, processing_class)
-    enable_padding(tokenizer, model.config)
+    if model.config.model_type == VIRALConfig.model_type:
+        fitter: HeadFitter = PictureHeadFitter.with_processor(model, processing_class)
+        column = image_column
+    else:
+        fitter, column = TextHeadFitter.with_tokenizer(model, processing_class, batch_size), text_column
 
     def prepare(data: Dataset) -> Dataset:
-        rows = tokenize(data, tokenizer, text_column, model.config.tokens_read(choose_max_length(model, tokenizer)))
-        return with_classes(rows, data, model.config, label_column)
+        return with_classes(fitter.encode(data, column), data, model.config, label_column)
 
     rows = with_loss_weights(prepare(data), model.config, class_weights)
     validation = rows if eval_data is None else prepare(eval_data)
-    fitter = HeadFitter(model, Collator(tokenizer.pad_token_id), batch_size, progress=True)
     fitter.fit_weights(rows, penalty, concepts_per_class)
     fitter.fit_thresholds(validation)
 
 
 @dataclass
-class HeadFitter:
+class HeadFitter(ABC):
     """`fit_head`, on rows that are already prepared."""
 
     model: PreTrainedModel
-    collator: Collator
-    batch_size: int
-    progress: bool
+
+    @abstractmethod
+    def encode(self, data: Dataset, column: str) -> Dataset:
+        """The model's inputs for the texts or pictures in `column`."""
+
+    @abstractmethod
+    def _read(self, rows: Dataset, task: str, refit: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The concepts, the labels and their weights. With `refit`, the concepts' own statistics are fitted first."""
 
     def fit_weights(self, rows: Dataset, penalty: float, concepts_per_class: int | None) -> None:
         bottleneck = self.model.bottleneck
         with evaluating(self.model):
-            concept_logits, labels, weights = self._read(rows, "Fitting the head")
-            bottleneck.fit_activations(concept_logits)
+            concepts, labels, weights = self._read(rows, "Fitting the head", refit=True)
             start = (bottleneck.head.weight.cpu(), bottleneck.head.bias.cpu())
-            problem = (bottleneck.activate(concept_logits).cpu(), labels, start, penalty)
+            problem = (concepts.cpu(), labels, start, penalty)
             if concepts_per_class is None:
                 weight, bias = solve_elastic_net(*problem, weights=weights)
             else:
@@ -92,7 +111,7 @@ class HeadFitter:
             bottleneck.head.bias.copy_(bias)
         if not weight.any():
             logger.warning(
-                f"With a penalty of {penalty:g} the head has no weight left, and gives every text the same answer. "
+                f"With a penalty of {penalty:g} the head has no weight left, and gives every row the same answer. "
                 "The concepts do not tell the classes apart, or the penalty is too high."
             )
 
@@ -101,19 +120,58 @@ class HeadFitter:
         if bottleneck.thresholds is None:
             return
         with evaluating(self.model):
-            concept_logits, labels, _ = self._read(rows, "Choosing thresholds")
-            probabilities = bottleneck.head(bottleneck.activate(concept_logits)).sigmoid()
+            concepts, labels, _ = self._read(rows, "Choosing thresholds", refit=False)
+            probabilities = bottleneck.head(concepts).sigmoid()
             bottleneck.thresholds.copy_(best_thresholds(probabilities.cpu(), labels))
 
-    def _read(self, rows: Dataset, task: str) -> tuple[Tensor, Tensor, Tensor]:
-        """The concepts' logits, the labels and their weights."""
+
+@dataclass
+class PictureHeadFitter(HeadFitter):
+    @classmethod
+    def with_processor(cls, model: PreTrainedModel, processor: Any) -> Self:
+        if processor is not None:
+            model.set_processing_class(processor)
+        return cls(model)
+
+    def encode(self, data: Dataset, column: str) -> Dataset:
+        return Dataset.from_dict({EMBEDS: embeddings(self.model, data, column).numpy()})
+
+    def _read(self, rows: Dataset, task: str, refit: bool) -> tuple[Tensor, Tensor, Tensor]:
+        rows, bottleneck = sample_rows(rows, MAX_ROWS), self.model.bottleneck
+        labels = column_tensor(rows, "labels")
+        weights = (
+            column_tensor(rows, "loss_weights") if "loss_weights" in rows.column_names else torch.ones_like(labels)
+        )
+        return bottleneck(column_tensor(rows, EMBEDS).to(bottleneck.kept))[1], labels, weights
+
+
+@dataclass
+class TextHeadFitter(HeadFitter):
+    tokenizer: PreTrainedTokenizerBase
+    batch_size: int
+    progress: bool = True
+
+    @classmethod
+    def with_tokenizer(cls, model: PreTrainedModel, given: PreTrainedTokenizerBase | None, batch_size: int) -> Self:
+        tokenizer = choose_tokenizer(model, given)
+        enable_padding(tokenizer, model.config)
+        return cls(model, tokenizer, batch_size)
+
+    def encode(self, data: Dataset, column: str) -> Dataset:
+        max_length = self.model.config.tokens_read(choose_max_length(self.model, self.tokenizer))
+        return tokenize(data, self.tokenizer, column, max_length)
+
+    def _read(self, rows: Dataset, task: str, refit: bool) -> tuple[Tensor, Tensor, Tensor]:
+        collator = Collator(self.tokenizer.pad_token_id)
         parts, progress = [], task if self.progress else None
         for batch in sorted_batches(
-            sample_rows(rows, MAX_ROWS), self.collator, self.batch_size, self.model.device, progress
+            sample_rows(rows, MAX_ROWS), collator, self.batch_size, self.model.device, progress
         ):
             pooled, window_rows, _ = self.model.encode(**token_inputs(batch))
             labels = batch["labels"].cpu()
             weights = batch.get("loss_weights", torch.ones_like(labels)).cpu()
             parts.append((self.model.bottleneck.read(pooled, window_rows), labels, weights))
         concept_logits, labels, weights = map(torch.cat, zip(*parts, strict=True))
-        return concept_logits, labels, weights
+        if refit:
+            self.model.bottleneck.fit_activations(concept_logits)
+        return self.model.bottleneck.activate(concept_logits), labels, weights

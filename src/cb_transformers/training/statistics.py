@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..models.bottleneck import ConceptBottleneck
+from ..models.bottleneck import Bottleneck
 
 
 class Moments:
@@ -37,7 +37,7 @@ def floored_std(variance: Tensor) -> Tensor:
     return std.clamp(min=0.1 * typical) if typical > 1e-6 else torch.ones_like(std)
 
 
-def fix_standardisation(bottleneck: ConceptBottleneck, mean: Tensor, variance: Tensor) -> None:
+def fix_standardisation(bottleneck: Bottleneck, mean: Tensor, variance: Tensor) -> None:
     bottleneck.state_mean.copy_(mean)
     bottleneck.state_std.copy_(floored_std(variance))
     bottleneck.fitted.fill_(1)

@@ -11,44 +11,46 @@ from datasets import Dataset
 from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainerState, set_seed
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState, set_seed
 
-from ..models import CBLLMCausalLMConfig, CBLLMSequenceClassificationConfig
+from ..models import CBLLMCausalLMConfig, CBLLMSequenceClassificationConfig, VIRALConfig
 from .arguments import CBTrainingArguments
 from .causal_lm_recipe import CausalLMRecipe
 from .classifier_recipe import ClassifierRecipe
 from .peft_support import BOTTLENECK, merged, task_model, with_adapter
 from .published_recipe import PublishedRecipe
 from .recipe import Recipe
-from .rows import choose_tokenizer
+from .viral_recipe import PrintedRecipe, VIRALRecipe
 
 RECIPES: dict[tuple[str, str], type[Recipe]] = {
     (CBLLMSequenceClassificationConfig.model_type, "default"): ClassifierRecipe,
     (CBLLMSequenceClassificationConfig.model_type, "published"): PublishedRecipe,
     (CBLLMCausalLMConfig.model_type, "default"): CausalLMRecipe,
+    (VIRALConfig.model_type, "default"): VIRALRecipe,
+    (VIRALConfig.model_type, "published"): PrintedRecipe,
 }
 TERM_WEIGHTS = {
     "concept": "concept_loss_weight",
     "detection": "detection_loss_weight",
     "entropy": "entropy_loss_weight",
     "elastic_net": "elastic_net_weight",
+    "alignment": "alignment_loss_weight",
 }
-FULL_LEARNING_RATE = 1e-4
-PEFT_LEARNING_RATE = 1e-3
 
 
 class CBTrainer(Trainer):
     """A `Trainer` for concept bottleneck models.
 
-    It tokenises and collates, adds the loss terms that the model returns and logs each by name, gives the new layers
-    their own learning rate, and runs the model's fits: a classifier's sparse head, or a language model's eraser and
-    calibration.
+    It tokenises or embeds, collates, adds the loss terms that the model returns and logs each by name, gives the new
+    layers their own learning rate, and runs the model's fits: a text classifier's sparse head, a language model's
+    eraser and calibration, or an image classifier's gate offsets.
 
     Args:
         model: A model from `from_backbone` or `from_pretrained`.
         args: `CBTrainingArguments`. The trainer keeps a copy in `trainer.args`, with the defaults filled in.
-        train_dataset: A `datasets.Dataset` of texts (or `input_ids`), labels and concept labels.
-        processing_class: The tokenizer; by default the model's. It is changed as `set_processing_class` describes.
+        train_dataset: A `datasets.Dataset` of texts (or `input_ids`) or pictures, labels and concept labels.
+        processing_class: The tokenizer or image processor; by default the model's. A tokenizer is changed as
+            `set_processing_class` describes.
         peft_config: Train with this adapter, such as `LoraConfig(r=16)`. The bottleneck always trains in full.
         **kwargs: The other arguments of `Trainer`.
     """
@@ -63,7 +65,7 @@ class CBTrainer(Trainer):
         data_collator: Callable[..., Any] | None = None,
         train_dataset: Dataset | None = None,
         eval_dataset: Dataset | dict[str, Dataset] | None = None,
-        processing_class: PreTrainedTokenizerBase | None = None,
+        processing_class: Any = None,
         *,
         peft_config: PeftConfig | None = None,
         **kwargs: Any,
@@ -78,15 +80,15 @@ class CBTrainer(Trainer):
         if args.fsdp or args.deepspeed:
             raise ValueError("`CBTrainer` does not support FSDP or DeepSpeed: its fits need whole weights. Use DDP.")
         uses_peft = peft_config is not None or isinstance(model, PeftModel)
-        learning_rate = PEFT_LEARNING_RATE if uses_peft else FULL_LEARNING_RATE
-        defaults = {"learning_rate": learning_rate, "label_names": ["labels"], **recipe_class.defaults}
+        schedule = recipe_class.schedule(
+            len(train_dataset) if isinstance(train_dataset, Dataset) else 0, args, uses_peft
+        )
+        defaults = {"label_names": ["labels"], **schedule, **recipe_class.defaults}
         for name, value in defaults.items():
             if getattr(args, name) is None:
                 setattr(args, name, value)
 
-        tokenizer = choose_tokenizer(model, processing_class)
-        task_model(model).set_processing_class(tokenizer)
-        self.recipe = recipe_class(task_model(model), tokenizer, args)
+        self.recipe = recipe_class(task_model(model), processing_class, args)
         if train_dataset is not None:
             train_dataset = self.recipe.prepare_training(train_dataset)
             self.recipe.check_concept_labels(train_dataset)
@@ -102,7 +104,7 @@ class CBTrainer(Trainer):
             data_collator=data_collator or self.recipe.collator,
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
-            processing_class=tokenizer,
+            processing_class=self.recipe.processing_class,
             **kwargs,
         )
         # First, so that other callbacks see the finished model at the end of training.
@@ -196,15 +198,9 @@ class _RecipeCallback(TrainerCallback):
 
     def __init__(self, trainer: CBTrainer) -> None:
         self.trainer = trainer
-        self.pad_token_id = getattr(trainer.recipe.model.config.text_config, "pad_token_id", None)
 
     def on_train_begin(self, args: CBTrainingArguments, *_: Any, **__: Any) -> None:
-        config = self.trainer.recipe.model.config
-        config.concepts_supervised = bool(args.concept_loss_weight)
-        config.max_seq_length = self.trainer.recipe.max_length
-        # The Trainer has just copied the tokenizer's, which on reload would renumber RoBERTa's positions, and make
-        # GPT-2 warn that every start token is padding. Our models go by the attention mask.
-        config.text_config.pad_token_id = self.pad_token_id
+        self.trainer.recipe.begin()
 
     def on_step_begin(self, args: CBTrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         recipe = self.trainer.recipe

@@ -1,0 +1,113 @@
+"""Tables about pictures: lists of files with their labels, captions, and attribute labels."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from datasets import Dataset
+from numpy.typing import NDArray
+
+from .attribute_names import class_name
+from .columns import as_text, fold, is_empty
+from .labelled import concept_cells
+from .picture_folders import is_picture
+from .readers import SUFFIXES, TableFormat, read_table
+from .table import LABEL_NAMES, Table, column_key
+
+PATH_NAMES = ("image", "path", "file name", "file", "filename", "image path", "photo", "picture")
+CLASS_NAMES = (*LABEL_NAMES, "class name")
+CAPTION_NAMES = ("captions", "caption")
+NOT_ATTRIBUTES = (*PATH_NAMES, *CLASS_NAMES, *CAPTION_NAMES, "id", "split")
+
+
+def path_column(table: Table) -> int | None:
+    """The first column that has a usual name and starts with a picture's file."""
+    for column, name in enumerate(table.header):
+        if column_key(name) in PATH_NAMES and is_picture(as_text(table.cells(column)[0])):
+            return column
+    return None
+
+
+def _read(file: str | os.PathLike, form: TableFormat) -> Table:
+    expected = [*PATH_NAMES, *CLASS_NAMES, *CAPTION_NAMES]
+    return read_table(file, replace(form, text_columns=expected, label_column=None, sheet=None))
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    """Lists of files travel between systems that differ in slashes, letter case and accents' encoding."""
+    return Path(unicodedata.normalize("NFC", path).replace("\\", "/").casefold()).parts
+
+
+def _matching_rows(table: Table, column: int, paths: Sequence[str | None]) -> list[list[int]]:
+    """For each picture, the table's rows that name the end of its path."""
+    listed = defaultdict(list)
+    for row, cell in enumerate(table.cells(column)):
+        if is_empty(cell):
+            raise ValueError(f"{table.place(row)} names no picture in the column {table.header[column]!r}.")
+        listed[_parts(as_text(cell))].append(row)
+    matches, taken = [], dict[int, str | None]()
+    for path in paths:
+        parts = _parts(os.path.abspath(path)) if path else ()
+        matches.append(next((listed[parts[start:]] for start in range(len(parts)) if parts[start:] in listed), []))
+        if matches[-1] and (other := taken.setdefault(matches[-1][0], path)) != path:
+            raise ValueError(f"{table.place(matches[-1][0])} could mean {other} or {path}. Add its folder.")
+    return matches
+
+
+def captions_beside(folders: Sequence[Path], paths: Sequence[str | None], form: TableFormat) -> list[list[str]] | None:
+    """Each picture's captions, from the first table called `captions` or `metadata` in `folders` that has some."""
+    for file in (file for folder in folders for file in sorted(folder.iterdir())):
+        if file.stem.lower() not in ("captions", "metadata") or file.suffix.lower() not in SUFFIXES:
+            continue
+        table = _read(file, form)
+        column = next((found for name in CAPTION_NAMES if (found := table.find(name)) is not None), None)
+        if column is None and file.stem.lower() == "metadata":
+            continue
+        if column is None or (files := path_column(table)) is None:
+            raise ValueError(f"{file} needs a column `caption`, and a column `path` that names each picture's file.")
+        cells = caption_cells(table, column)
+        return [[each for row in rows for each in cells[row]] for rows in _matching_rows(table, files, paths)]
+    return None
+
+
+def caption_cells(table: Table, column: int) -> list[list[str]]:
+    lists = (cell if isinstance(cell, list) else [cell] for cell in table.cells(column))
+    return [[as_text(caption) for caption in captions if not is_empty(caption)] for captions in lists]
+
+
+def read_attribute_labels(
+    file: str | os.PathLike, data: Dataset, paths: Sequence[str | None], form: TableFormat
+) -> tuple[NDArray[np.float32], list[str]]:
+    """`(pictures, attributes)` labels and the attributes' names, from a table with a row per picture or per class."""
+    table = _read(file, form)
+    keys = [column for column, name in enumerate(table.header) if column_key(name) in NOT_ATTRIBUTES]
+    if (files := path_column(table)) is not None:
+        matches = _matching_rows(table, files, paths)
+    else:
+        keys.insert(0, next((column for column in keys if column_key(table.header[column]) in CLASS_NAMES), 0))
+        by_class = defaultdict(list)
+        for row, cell in enumerate(table.cells(keys[0])):
+            by_class[_class_key(as_text(cell))].append(row)
+        matches = [[row for name in names for row in by_class[_class_key(name)]] for names in data["label"]]
+    columns = [column for column, name in enumerate(table.header) if column not in keys and name]
+    if not columns or not any(matches):
+        raise ValueError(
+            f"{file} labels none of the pictures. It needs a column `path` or `class` that names them, and a column "
+            "per attribute."
+        )
+    for column in columns:
+        table.find(table.header[column])  # refuses a repeated name
+    values = np.array([concept_cells(table, column) for column in columns], dtype=np.float32).T
+    labels = np.full((len(paths), len(columns)), np.nan, dtype=np.float32)
+    for picture, rows in enumerate(matches):
+        if rows:  # several are several annotators, or several classes
+            labels[picture] = np.ma.masked_invalid(values[rows]).mean(0).filled(np.nan)
+    return labels, [table.header[column] for column in columns]
+
+
+def _class_key(name: str) -> str:
+    return fold(class_name(name))
