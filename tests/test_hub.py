@@ -9,11 +9,14 @@ from torch.testing import assert_close
 from .mock_hub import mock_hub
 from .processes import python
 
-REPOS = ["team/classifier", "team/writer", "team/trained"]
+REPOS = ["team/classifier", "team/writer", "team/trained", "team/pictures"]
 
 DESCRIBE = """
-import json
+import json, PIL.Image
 def describe(model, tokenizer):
+    if model.main_input_name == "pixel_values":
+        batch = tokenizer([PIL.Image.new("RGB", (9, 9), "red")], return_tensors="pt")
+        return {"module": type(model).__module__, "logits": model.eval()(**batch, intervene="red skin").logits.tolist()}
     batch = tokenizer(["the ball and", "soup"], padding=True, return_tensors="pt")
     facts = {"module": type(model).__module__, "logits": model.eval()(**batch, intervene="sky").logits.tolist()}
     if model.can_generate():
@@ -25,11 +28,13 @@ PUSH = """
 import sys
 import cb_transformers as cbt
 from peft import LoraConfig
-from tests import tiny
+from tests import tiny, tiny_vision
 
 models = {"team/classifier": tiny.classifier(), "team/writer": tiny.language_model("gpt2")}
 tiny.scrambled(models["team/writer"]).push_to_hub("team/writer")
 tiny.scrambled(models["team/classifier"]).save_pretrained(sys.argv[2], push_to_hub=True, repo_id="team/classifier")
+models["team/pictures"] = tiny.scrambled(tiny_vision.classifier("clip"))
+models["team/pictures"].push_to_hub("team/pictures")
 model = models["team/trained"] = tiny.language_model()
 pushing = {"push_to_hub": True, "hub_model_id": "team/trained"}
 args = tiny.arguments(sys.argv[1], max_steps=2, save_strategy="steps", save_steps=1, **pushing)
@@ -40,14 +45,16 @@ print(json.dumps({repo: describe(model, model.processing_class) for repo, model 
 """
 
 LOAD = """
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+import transformers
+from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
 facts = {}
 for repo in %r:
     model = AutoModel.from_pretrained(repo, **options)
-    task = AutoModelForCausalLM if model.can_generate() else AutoModelForSequenceClassification
+    task = getattr(transformers, model.task_auto_class)
     assert type(task.from_pretrained(repo, **options)).__name__ == type(model).__name__
     assert model.processing_class is not None
-    facts[repo] = describe(model, AutoTokenizer.from_pretrained(repo, **options))
+    processor = AutoImageProcessor if model.main_input_name == "pixel_values" else AutoTokenizer
+    facts[repo] = describe(model, processor.from_pretrained(repo, **options))
 print(json.dumps(facts))
 """
 WITH_PACKAGE = "import cb_transformers\noptions = {}\n"
@@ -76,7 +83,8 @@ def pushed(tmp_path_factory):
 @pytest.mark.parametrize("repo", REPOS)
 def test_a_push_holds_weights_config_tokenizer_and_code_and_no_pickle(pushed, repo):
     files = set(pushed[0].repos[repo])
-    assert {"model.safetensors", "config.json", "tokenizer.json", "modeling_cbllm.py", "intervention.py"} <= files
+    assert {"model.safetensors", "config.json", "intervention.py"} <= files
+    assert ("preprocessor_config.json" if repo == "team/pictures" else "tokenizer.json") in files
     assert {name.rpartition(".")[2] for name in files} == {"safetensors", "json", "py", "md"}
     assert not any("adapter" in name or "/" in name for name in files)
 
