@@ -1,4 +1,4 @@
-"""The time and memory of `cb-transformers train` from a cold cache of scores, beside plain fine-tuning."""
+"""The time and memory of `cb-transformers train` from a cold cache, beside plain fine-tuning or embedding once."""
 
 import argparse
 import os
@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from .common import TRAIN_ROWS, print_table
+from .picture_sets import SUBSETS
 from .text_sets import load_set
 
 # The same rows, schedule and number format as the command uses.
@@ -28,6 +29,22 @@ schedule = default_schedule(len(rows), torch.device("cpu"))
 plain_classifier(Path(sys.argv[2]), DEFAULT_BACKBONE, rows, DEFAULT_MAX_LENGTH, data.unique("label"), **schedule)
 """
 
+# With the stock classes alone, and in batches of the size that the command uses.
+EMBED = """
+import sys, torch
+from pathlib import Path
+from PIL import Image
+from transformers import AutoImageProcessor, AutoModel
+from cb_transformers.concepts.picture_embeddings import BATCH_SIZE, DEFAULT_ENCODER
+
+model, processor = AutoModel.from_pretrained(DEFAULT_ENCODER), AutoImageProcessor.from_pretrained(DEFAULT_ENCODER)
+paths = sorted(Path(sys.argv[1]).rglob("*.jpg"))
+with torch.no_grad():
+    for start in range(0, len(paths), BATCH_SIZE):
+        pictures = [Image.open(path).convert("RGB") for path in paths[start : start + BATCH_SIZE]]
+        model.get_image_features(**processor(pictures, return_tensors="pt"))
+"""
+
 
 def measure(scratch: str, *arguments: str) -> tuple[float, float]:
     """The seconds and the peak GiB of a new Python process."""
@@ -43,17 +60,22 @@ def measure(scratch: str, *arguments: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder per data set")
-    parser.add_argument("--set", default="sst2")
+    parser.add_argument("--set", default="sst2", help=f"a set of texts, or one of {SUBSETS}")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        load_set(options.data, options.set, "train", TRAIN_ROWS).to_json(file := f"{scratch}/train.jsonl")
-        plain = measure(scratch, "-c", PLAIN, file, scratch)
-        ours = measure(scratch, "-m", "cb_transformers", "train", file, "--out", f"{scratch}/model", "--device", "cpu")
+        if options.set in SUBSETS:
+            data = str(options.data / options.set / "train")
+            runs = {"embedding once": measure(scratch, "-c", EMBED, data)}
+        else:
+            load_set(options.data, options.set, "train", TRAIN_ROWS).to_json(data := f"{scratch}/train.jsonl")
+            runs = {"plain": measure(scratch, "-c", PLAIN, data, scratch)}
+        [(baseline, _)] = runs.values()
+        command = ("-m", "cb_transformers", "train", data, "--out", f"{scratch}/model", "--device", "cpu")
+        runs["ours"] = measure(scratch, *command)
     rows = [
-        [name, f"{seconds:.0f}", f"{seconds / plain[0]:.2f}", f"{memory:.2f}"]
-        for name, (seconds, memory) in (("plain", plain), ("ours", ours))
+        [name, f"{seconds:.0f}", f"{seconds / baseline:.2f}", f"{peak:.2f}"] for name, (seconds, peak) in runs.items()
     ]
-    print_table(["run", "seconds", "times plain", "peak GiB"], rows)
+    print_table(["run", "seconds", "ratio", "peak GiB"], rows)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from examples.data_arguments import DataArguments
 
-from . import tiny
+from . import tiny, tiny_vision
 from .processes import python
 
 
@@ -42,6 +42,22 @@ def test_the_language_model_script_trains_from_a_data_set_repository_and_steers(
     assert (
         1 < json.loads((tmp_path / "out" / "eval_results.json").read_text())["eval_perplexity"] < len(tiny.VOCABULARY)
     )
+
+
+def test_the_picture_script_trains_from_a_folder(tmp_path):
+    tiny_vision.save_pictures(tmp_path / "train", per_class=8)
+    tiny_vision.save_pictures(tmp_path / "validation", seed=1)
+    (tmp_path / "table.csv").write_text("class,warm,leafy,wet\ncherry,1,0,0\nlime,0,1,0\nsea,0,0,1\n")
+    (tmp_path / "concepts.txt").write_text("warm\nleafy\nwet")
+    python(
+        "examples/run_image_classification.py",
+        *("--model_name_or_path", tiny_vision.save_encoder(tmp_path / "encoder"), "--concepts_per_image", 1),
+        *("--train_dir", tmp_path / "train", "--validation_dir", tmp_path / "validation"),
+        *("--concepts_file", tmp_path / "concepts.txt", "--attribute_labels", tmp_path / "table.csv"),
+        *("--output_dir", tmp_path / "out", "--num_train_epochs", 40),
+    )
+    assert json.loads((tmp_path / "out" / "eval_results.json").read_text())["eval_accuracy"] == 1
+    assert AutoModel.from_pretrained(tmp_path / "out").config.concept_names == ["warm", "leafy", "wet"]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ import json, PIL.Image
 def describe(model, tokenizer):
     if model.main_input_name == "pixel_values":
         batch = tokenizer([PIL.Image.new("RGB", (9, 9), "red")], return_tensors="pt")
-        return {"module": type(model).__module__, "logits": model.eval()(**batch, intervene="red skin").logits.tolist()}
+        logits = model.eval()(**batch, intervene="red skin").logits
+        return {"module": type(model).__module__, "logits": logits.tolist()}
     batch = tokenizer(["the ball and", "soup"], padding=True, return_tensors="pt")
     facts = {"module": type(model).__module__, "logits": model.eval()(**batch, intervene="sky").logits.tolist()}
     if model.can_generate():

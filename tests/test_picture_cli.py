@@ -34,7 +34,8 @@ def train(folder, out, *flags, code=0):
 
 
 def test_train_needs_only_a_folder_per_class(folder):
-    assert (folder / "summary.txt").read_text().startswith("Accuracy 1.000, macro F1 1.000 on 3 validation rows.")
+    # A random captioner's phrases need not tell the classes apart.
+    assert (folder / "summary.txt").read_text().splitlines()[0].endswith("on 3 validation rows.")
     concepts = cbt.ConceptSet.load(folder / "model" / "concepts.yaml").names
     assert concepts == AutoModel.from_pretrained(folder / "model").config.concept_names
     pictures = [json.loads(line) for line in (folder / "rationales.jsonl").read_text().splitlines()]
@@ -46,9 +47,10 @@ def test_predict_gives_the_models_answer_for_unlabelled_pictures(folder, tmp_pat
     for label in vision.CLASSES:
         vision.picture(label, 99).save(tmp_path / f"{label}.PNG")
     rows, model = json_lines(folder / "model", tmp_path), AutoModel.from_pretrained(folder / "model")
-    assert [(Path(row["path"]).stem, row["label"]) for row in rows] == [(label, label) for label in vision.CLASSES]
-    expected = model(**vision.batch(model)).logits.softmax(1).amax(1)
-    assert [row["probability"] for row in rows] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert [Path(row["path"]).stem for row in rows] == vision.CLASSES
+    scores, classes = model(**vision.batch(model)).logits.softmax(1).max(1)
+    assert [row["label"] for row in rows] == [vision.CLASSES[index] for index in classes]
+    assert [row["score"] for row in rows] == pytest.approx(scores.tolist(), abs=1e-4)
     everything_off = [flag for name in model.config.concept_names for flag in ("--intervene", f"{name}=off")]
     assert len({row["label"] for row in json_lines(folder / "model", tmp_path, *everything_off)}) == 1
 

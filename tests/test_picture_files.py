@@ -8,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from torch.testing import assert_close
 
 import cb_transformers as cbt
+from cb_transformers.concepts.picture_embeddings import PictureEmbedder
 from cb_transformers.data.concept_labels import read_concept_labels
 from cb_transformers.data.pictures import Pictures
 
@@ -148,3 +150,11 @@ def test_attribute_labels_that_fit_no_picture_or_two_are_refused(photos, tmp_pat
     (tmp_path / "attributes.csv").write_text(table)
     with pytest.raises(ValueError, match=message):
         cbt.load_pictures(photos, attribute_labels=tmp_path / "attributes.csv")
+
+
+@pytest.mark.parametrize("family", vision.FAMILIES)
+@pytest.mark.parametrize("size", [(20, 1), (20, 3), (1, 1), (3, 20)])
+def test_a_thin_pictures_rows_are_not_taken_for_its_channels(family, size):
+    embedder = PictureEmbedder.of(vision.classifier(family))
+    thin, usual = (embedder.pixels(Image.new("RGB", each, (200, 30, 90))) for each in (size, (16, 16)))
+    assert torch.allclose(thin["pixel_values"][0, 0], usual["pixel_values"][0, 0])

@@ -49,7 +49,7 @@ def captioned(classes=vision.CLASSES):
 @pytest.mark.parametrize(
     ("caption", "phrases"),
     [
-        ("This bird has a long black bill.", ["long black bill", "black bill", "bill"]),
+        ("This bird has a long black bill.", ["bird", "long black bill", "black bill", "bill"]),
         ("Blue-grey wings, 2 legs and no visible tail", ["blue-grey wings", "wings", "legs"]),
         ("red\ufffd\ufffdcrown", ["red crown", "crown"]),
         ("The image shows it.", []),
@@ -98,7 +98,7 @@ def test_captioning_resumes_and_gives_each_picture_what_it_would_get_alone(famil
     folder, pictures = vision.save_captioner(tmp_path, family), Pictures(vision.picture_data(4))
     captioner = cbt.Captioner(folder, batch_size=2, dtype=torch.float32)
     alone = [captioner._describe([pictures.open(row)])[0] for row in range(4)]
-    assert all(alone)
+    assert len(set(alone)) > 1
     assert captioner.caption(pictures, [0, 1]) == alone[:2]
 
     again, seen = cbt.Captioner(folder, dtype=torch.float32), []

@@ -56,17 +56,21 @@ def save_captioner(folder, family):
     torch.manual_seed(0)
     if family == "blip":
         text = TEXT | {"max_position_embeddings": 80, "sep_token_id": 3, "encoder_hidden_size": 32}
-        config = AutoConfig.for_model("blip", text_config=text, vision_config=VISION, initializer_range=1.0)
+        sight = VISION | {"initializer_range": 1.0}
+        config = AutoConfig.for_model("blip", text_config=text, vision_config=sight, initializer_range=1.0)
         processor = transformers.BlipProcessor(transformers.BlipImageProcessorPil(size=SQUARE), tokenizer())
     else:
         images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 16}, max_image_size={"longest_edge": 16})
         template = "<image> {{ messages[0].content[1].text }}"
         processor = transformers.Idefics3Processor(images, tokenizer(), image_seq_len=1, chat_template=template)
         text = TEXT | {"model_type": "llama", "max_position_embeddings": 128, "initializer_range": 1.0}
+        text |= {"pad_token_id": 3}
         config = AutoConfig.for_model(
-            "idefics3", text_config=text, vision_config=VISION, image_token_id=processor.image_token_id, pad_token_id=1
+            "idefics3", text_config=text, vision_config=VISION, image_token_id=processor.image_token_id, pad_token_id=3
         )
-    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    model = AutoModelForImageTextToText.from_config(config)
+    model.generation_config.begin_suppress_tokens = [*range(4), *range(len(VOCABULARY), 32)]  # no empty caption
+    model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
 

@@ -37,10 +37,11 @@ def hard_gate(logits: Tensor, count: int) -> Tensor:
 def concept_offsets(logits: Tensor, count: int, largest_share: float, start: Tensor) -> Tensor:
     """Offsets of 0 or less, with which no concept is chosen for more than `largest_share` of the pictures.
 
-    These are Sinkhorn's steps in log space: pictures and concepts are normalised in turn.
+    These are Sinkhorn's steps: pictures and concepts are normalised in turn. A concept's step is in log odds, since
+    one in logs would crawl while its gates are nearly all open.
     """
-    offsets = start
+    offsets, limit = start, start.new_tensor(largest_share).logit()
     for _ in range(SINKHORN_STEPS):
-        log_shares = soft_gate(logits + offsets, count).logsumexp(0) - math.log(len(logits))
-        offsets = (offsets + math.log(largest_share) - log_shares).clamp(max=0)
+        shares = soft_gate(logits + offsets, count).exp().mean(0)
+        offsets = (offsets + limit - shares.logit(eps=1e-4)).clamp(max=0)
     return offsets

@@ -37,7 +37,7 @@ class CBTrainingArguments(TrainingArguments):
     # Losses
     bottleneck_learning_rate: float = _argument(1e-2, "The learning rate of the new layers.")
     concept_loss_weight: float | None = _argument(
-        None, "The weight of the concepts' cross-entropy: 5 for a classifier, 0.3 for a language model."
+        None, "The weight of the concepts' cross-entropy: 5 for texts, 1 for pictures, 0.3 for a language model."
     )
     entropy_loss_weight: float = _argument(1.0, "Language model: the weight of the detector's negative entropy.")
     detection_loss_weight: float = _argument(1.0, "Language model: the weight of the detector's cross-entropy.")
@@ -45,14 +45,14 @@ class CBTrainingArguments(TrainingArguments):
         0.75, "Pictures: lambda, the weight of the similarity that the gate drops."
     )
     elastic_net_weight: float | None = _argument(
-        None, "The weight of the elastic net: 7e-4 on a classifier's head, 0.01 on concept-to-token weights."
+        None, "The weight of the elastic net: 7e-4 on a text classifier's head, 0.01 on concept-to-token weights."
     )
     class_weights: dict[str, float] | str | None = _argument(
         None, "Classifier: 'balanced', or a weight by class name. By default every row counts the same."
     )
 
     # Fits
-    final_head_fit: bool = _argument(True, "Classifier: end training with the exact sparse fit of the head.")
+    final_head_fit: bool = _argument(True, "Text classifier: end training with the exact sparse fit of the head.")
     head_concepts_per_class: int | None = _argument(None, "Classifier: the most weights that fit leaves a class.")
     eraser_fits: int = _argument(5, "Language model: how often to fit the eraser, from start to end. 0 turns it off.")
     eraser_rows: int = _argument(2000, "Language model: the rows of the eraser's last fit. Others read a quarter.")
