@@ -84,7 +84,7 @@ def cdm(embeds: Pair, similarities: Pair, labels: Tensor, count: int | None = No
 
 
 def _cdm(embeds: Pair, similarities: Pair, labels: Tensor, weight: float) -> tuple[float, Answer]:
-    """The concepts per training picture, and the answer. At inference a gate is open if it is more likely so."""
+    """The concepts per held-out picture, and the answer. At inference a gate is open if it is more likely so."""
     width, concepts = embeds[0].shape[1], similarities[0].shape[1]
     gate, head = nn.Linear(width, concepts), nn.Linear(concepts, int(labels.max()) + 1)
 
@@ -99,8 +99,8 @@ def _cdm(embeds: Pair, similarities: Pair, labels: Tensor, weight: float) -> tup
     groups = [{"params": gate.parameters(), "lr": 0.1}, {"params": head.parameters()}]
     _descend(groups, loss, len(labels), 1e-2, BATCH_SIZE, steps)
     with torch.no_grad():
-        train, held_out = (gate(each / width**0.5) > 0 for each in embeds)
-        return float(train.sum(1).float().mean()), Answer(head(held_out * similarities[1]).argmax(1), held_out)
+        shown = gate(embeds[1] / width**0.5) > 0
+        return float(shown.sum(1).float().mean()), Answer(head(shown * similarities[1]).argmax(1), shown)
 
 
 def _descend(

@@ -61,8 +61,9 @@ def test_a_captions_phrases(caption, phrases):
 
 def test_a_class_name_is_no_concept():
     names = ClassNames(["017.Gray_Wolf", "blue+whale"])
-    phrases = ["wolves", "large blue whales", "gray fur", "blue water"]
-    assert [names.restated_by(phrase) for phrase in phrases] == [True, True, False, False]
+    phrases = ["wolves", "large blue whales", "white wolf", "gray fur", "blue water"]
+    assert [names.restated_by(phrase) for phrase in phrases] == [True, True, True, False, False]
+    assert not ClassNames(["healthy leaf", "spotted leaf"]).restated_by("yellow leaf")
 
 
 def test_the_concepts_are_the_phrases_that_fit_their_pictures_and_tell_the_classes_apart(knowing):

@@ -1,6 +1,7 @@
 """The words and phrases of an English caption that could name a concept."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 
 from ..data.attribute_names import class_name
@@ -11,8 +12,8 @@ LONGEST_PHRASE = 3
 BREAKS = set(
     words(
         "a about above across against all almost along also although among an and another any are around as at away "
-        "be because been behind being below beneath beside between both but by can could do does down each either few "
-        "for from had has have having he her here him his how however i if in including inside into is it its itself "
+        "be because been behind being below beneath beside between both but by can could do does down each either "
+        "except few for from had has have having he her here him his how however i if in including inside into is it its itself "
         "just like likely may might more most mostly much near nearby next no not of off on one only onto or other "
         "others our out outside over overall own perhaps possibly predominantly primarily quite rather really s same "
         "several she slightly so some something somewhat such than that the their them there these they this those "
@@ -46,15 +47,20 @@ def caption_phrases(caption: str) -> list[str]:
 
 
 class ClassNames:
-    """Says whether a phrase holds a class's name or is part of one, and so would explain nothing."""
+    """Says whether a phrase holds a class's name, is part of one or ends as one does, and so would explain nothing."""
 
     def __init__(self, classes: Iterable[str]) -> None:
-        self._names = list(filter(None, (_stems(class_name(name)) for name in classes)))
+        names = list(filter(None, (_stems(class_name(name)) for name in classes)))
+        self._names = list(map(set, names))
+        # "Albatross" names a few of many birds. "Leaf" names nothing among "healthy leaf" and "spotted leaf".
+        self._kinds = {kind for kind, count in Counter(name[-1] for name in names).items() if count <= len(names) / 2}
 
     def restated_by(self, phrase: str) -> bool:
         stems = _stems(phrase)
-        return any(name <= stems or stems <= name for name in self._names)
+        if self._kinds.intersection(stems[-1:]):
+            return True
+        return any(name <= set(stems) or set(stems) <= name for name in self._names)
 
 
-def _stems(text: str) -> set[str]:
-    return {re.sub(r"(?<=..)(ves|ies|es|[sefy])$", "", word) for word in words(text.lower())}
+def _stems(text: str) -> list[str]:
+    return [re.sub(r"(?<=..)(ves|ies|es|[sefy])$", "", word) for word in words(text.lower())]
