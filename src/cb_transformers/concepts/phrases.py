@@ -13,12 +13,12 @@ BREAKS = set(
     words(
         "a about above across against all almost along also although among an and another any are around as at away "
         "be because been behind being below beneath beside between both but by can could do does down each either "
-        "except few for from had has have having he her here him his how however i if in including inside into is it its itself "
-        "just like likely may might more most mostly much near nearby next no not of off on one only onto or other "
-        "others our out outside over overall own perhaps possibly predominantly primarily quite rather really s same "
-        "several she slightly so some something somewhat such than that the their them there these they this those "
-        "three through throughout to too toward towards two under up upon various very was we well were what when "
-        "where whereas which while who whose will with within without would you "
+        "except few for from had has have having he her here him his how however i if in including inside into is it "
+        "its itself just like likely may might more most mostly much near nearby next no not of off on one only onto "
+        "or other others our out outside over overall own perhaps possibly predominantly primarily quite rather "
+        "really s same several she slightly so some something somewhat such than that the their them there these they "
+        "this those three through throughout to too toward towards two under up upon various very was we well were "
+        "what when where whereas which while who whose will with within without would you "
         # What captions say of the picture, and not of what is in it.
         "adding appear appearance appears background camera captures center central centre characterized color "
         "coloration colored coloring colors colour coloured colours compared comparison composed consists contains "
