@@ -158,3 +158,14 @@ def test_a_thin_pictures_rows_are_not_taken_for_its_channels(family, size):
     embedder = PictureEmbedder.of(vision.classifier(family))
     thin, usual = (embedder.pixels(Image.new("RGB", each, (200, 30, 90))) for each in (size, (16, 16)))
     assert torch.allclose(thin["pixel_values"][0, 0], usual["pixel_values"][0, 0])
+
+
+@pytest.mark.parametrize(("last", "is_named"), [("see,1", True), ("sea,1\nsky,1", False), ("", False)])
+def test_a_misspelt_name_in_a_table_is_pointed_out(last, is_named, tmp_path, warnings_logged):
+    photos = vision.save_pictures(tmp_path / "photos", per_class=1)
+    (tmp_path / "table.csv").write_text(f"class,wet\ncherry,0\nlime,0\n{last}")
+    cbt.load_pictures(photos, attribute_labels=tmp_path / "table.csv")
+    assert ("matches no picture, and 1 of 3 pictures have no row" in warnings_logged.text) == is_named
+    (photos / "captions.csv").write_text("path,caption\nsea0.jpg,blue water")
+    cbt.load_pictures(photos)
+    assert "names 'sea0.jpg', which matches no picture" in warnings_logged.text

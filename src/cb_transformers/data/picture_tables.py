@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
+from transformers.utils import logging
 
 from .attribute_names import class_name
 from .columns import as_text, fold, is_empty
@@ -17,6 +18,8 @@ from .labelled import concept_cells
 from .picture_folders import is_picture
 from .readers import SUFFIXES, TableFormat, read_table
 from .table import LABEL_NAMES, Table, column_key
+
+logger = logging.get_logger(f"transformers.{__name__}")
 
 PATH_NAMES = ("image", "path", "file name", "file", "filename", "image path", "photo", "picture")
 CLASS_NAMES = (*LABEL_NAMES, "class name")
@@ -58,6 +61,18 @@ def _matching_rows(table: Table, column: int, paths: Sequence[str | None]) -> li
     return matches
 
 
+def _warn_of_mismatch(table: Table, column: int, matches: Sequence[Sequence[int]]) -> None:
+    """A table may cover more pictures than are read, or fewer. Both at once suggests a misspelt name."""
+    cells = table.cells(column)
+    unused = set(range(len(cells))).difference(*matches)
+    if unused and (missed := sum(not rows for rows in matches)):
+        row = min(unused)
+        logger.warning(
+            f"{table.place(row)} names {as_text(cells[row])!r}, which matches no picture, and {missed:,} of "
+            f"{len(matches):,} pictures have no row. Check the names."
+        )
+
+
 def captions_beside(folders: Sequence[Path], paths: Sequence[str | None], form: TableFormat) -> list[list[str]] | None:
     """Each picture's captions, from the first table called `captions` or `metadata` in `folders` that has some."""
     for file in (file for folder in folders for file in sorted(folder.iterdir())):
@@ -69,8 +84,9 @@ def captions_beside(folders: Sequence[Path], paths: Sequence[str | None], form: 
             continue
         if column is None or (files := path_column(table)) is None:
             raise ValueError(f"{file} needs a column `caption`, and a column `path` that names each picture's file.")
-        cells = caption_cells(table, column)
-        return [[each for row in rows for each in cells[row]] for rows in _matching_rows(table, files, paths)]
+        cells, matches = caption_cells(table, column), _matching_rows(table, files, paths)
+        _warn_of_mismatch(table, files, matches)
+        return [[each for row in rows for each in cells[row]] for rows in matches]
     return None
 
 
@@ -99,6 +115,7 @@ def read_attribute_labels(
             f"{file} labels none of the pictures. It needs a column `path` or `class` that names them, and a column "
             "per attribute."
         )
+    _warn_of_mismatch(table, keys[0] if files is None else files, matches)
     for column in columns:
         table.find(table.header[column])  # refuses a repeated name
     values = np.array([concept_cells(table, column) for column in columns], dtype=np.float32).T
