@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.linear_model import LogisticRegressionCV
 from torch import Tensor, nn
 
 from cb_transformers.training.elastic_net import solve_elastic_net
 from cb_transformers.training.sparse_head import DEFAULT_PENALTY
 from cb_transformers.training.viral_recipe import BATCH_SIZE, FEWEST_EPOCHS, FEWEST_STEPS
+
+from .plain import logistic_regression
 
 Pair = tuple[Tensor, Tensor]
 CDM_PRIOR, CDM_TEMPERATURE, CDM_WEIGHT = 1e-4, 0.1, 1e-4
@@ -39,9 +40,7 @@ def top(scores: Tensor, count: int) -> Tensor:
 def probe(features: Pair, labels: Tensor) -> Answer:
     """Logistic regression, with its penalty chosen by cross-validation."""
     train, held_out = standardised(features)
-    regression = LogisticRegressionCV(
-        Cs=np.logspace(-3, 1, 5), cv=3, l1_ratios=[0], scoring="accuracy", max_iter=500, use_legacy_attributes=False
-    )
+    regression = logistic_regression(np.logspace(-3, 1, 5))
     return Answer(torch.tensor(regression.fit(train.numpy(), labels.numpy()).predict(held_out.numpy())))
 
 

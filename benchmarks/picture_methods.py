@@ -1,9 +1,7 @@
 """Every method of the picture benchmark, on one data set."""
 
-import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +18,7 @@ from cb_transformers.data.pictures import Pictures
 from . import picture_baselines as baselines
 from .picture_baselines import Answer, Pair
 from .picture_sets import PictureSet
+from .plain import train_quietly
 
 SHOWN = 10
 # The methods whose concepts are not the attributes, and so have no human labels to agree with.
@@ -68,12 +67,11 @@ class Methods:
         processor = AutoImageProcessor.from_pretrained(self.image_model)
 
         def features(pictures: Pictures) -> Tensor:
-            digests = pictures.digests()
-            row_of = {digest: row for row, digest in enumerate(digests)}
+            digests, open_picture = pictures.by_digest()
 
             @torch.no_grad()
             def compute(batch: list[str]) -> Tensor:
-                inputs = processor([pictures.open(row_of[digest]) for digest in batch], return_tensors="pt")
+                inputs = processor([open_picture(digest) for digest in batch], return_tensors="pt")
                 return model(**inputs.to(model.device)).pooler_output.flatten(1)
 
             return cached_vectors(compute, digests, self.image_model, "Reading with the image model")
@@ -102,10 +100,10 @@ class Methods:
         model = cbt.VIRALForImageClassification.from_backbone(
             self.encoder.model, concepts, classes, concept_embeddings=directions, **config
         )
-        with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        with tempfile.TemporaryDirectory() as folder:
             settings = {"save_strategy": "no", "disable_tqdm": True, "seed": self.seed, "dataloader_pin_memory": False}
             args = cbt.CBTrainingArguments(folder, alignment_loss_weight=alignment_loss_weight, **settings)
-            cbt.CBTrainer(model, args, train_dataset=rows).train()
+            train_quietly(cbt.CBTrainer(model, args, train_dataset=rows))
         with torch.no_grad():
             logits, read, reading = model.eval().bottleneck(self.embeds[1])
         if model.config.recipe == "published":

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from peft import LoraConfig, get_peft_model
+from sklearn.linear_model import LogisticRegressionCV
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -25,6 +26,13 @@ from .common import TOPICS, cached
 
 # `CBTrainingArguments`' defaults, spelt out for the stock Trainer.
 SCHEDULE = {"per_device_train_batch_size": 16, "warmup_steps": 0.06, "save_strategy": "no"}
+
+
+def logistic_regression(inverse_penalties: ArrayLike) -> LogisticRegressionCV:
+    """A probe that chooses its penalty by cross-validation."""
+    return LogisticRegressionCV(
+        Cs=inverse_penalties, cv=3, l1_ratios=[0], scoring="accuracy", max_iter=500, use_legacy_attributes=False
+    )
 
 
 def train_quietly(trainer: Trainer) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from sklearn.linear_model import LogisticRegressionCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
@@ -25,7 +24,7 @@ from cb_transformers.training.schedule import default_schedule
 
 from .common import CACHE, interval, mean_gap, print_table
 from .concept_truth import auc_cells, human_labels, judged_labels, read_concepts
-from .plain import classify, plain_classifier
+from .plain import classify, logistic_regression, plain_classifier
 from .text_sets import CEBAB_CONCEPTS, STANDARD_SETS, load_set
 
 METHODS = ["plain", "probe", "ours", "five", "published", "nonsense", "stronger"]
@@ -82,15 +81,7 @@ class Comparison:
     def probe(self) -> NDArray[np.int64]:
         """Logistic regression on the frozen backbone's mean states, with its penalty chosen by cross-validation."""
         embedder = cbt.CosineScorer(self.options.backbone)
-        regression = LogisticRegressionCV(
-            Cs=np.logspace(-3, 0, 4),
-            cv=3,
-            l1_ratios=[0],
-            scoring="accuracy",
-            max_iter=500,
-            use_legacy_attributes=False,
-        )
-        probe = make_pipeline(StandardScaler(), regression)
+        probe = make_pipeline(StandardScaler(), logistic_regression(np.logspace(-3, 0, 4)))
         probe.fit(
             embedder.embed(list(self.train["text"])), [self.labels.index(label) for label in self.train["label"]]
         )

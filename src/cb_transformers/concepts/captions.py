@@ -66,10 +66,9 @@ class Captioner(LocalModel):
 
     def caption(self, pictures: Pictures, rows: Sequence[int]) -> list[str]:
         """A caption for each of `rows`. They are cached as they come, so a killed run goes on where it stopped."""
-        digests = pictures.digests(rows)
-        row_of = dict(zip(digests, rows, strict=True))
+        digests, open_picture = pictures.by_digest(rows)
         return cached_map(
-            lambda batch: self._describe([pictures.open(row_of[digest]) for digest in batch]),
+            lambda batch: self._describe([open_picture(digest) for digest in batch]),
             digests,
             identity=[self.identity, self.prompt, CAPTION_TOKENS],
             batch_size=self.batch_size,

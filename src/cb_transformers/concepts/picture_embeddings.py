@@ -45,11 +45,9 @@ class PictureEmbedder:
 
     def embed(self, pictures: Pictures, rows: Sequence[int] | None = None) -> Tensor:
         """Unit vectors for `rows`, by default all. The files are checked first, and copies are embedded once."""
-        rows = range(len(pictures)) if rows is None else rows
-        digests = pictures.digests(rows)
-        row_of = dict(zip(digests, rows, strict=True))
+        digests, open_picture = pictures.by_digest(rows)
         return cached_vectors(
-            lambda batch: self.compute([self.pixels(pictures.open(row_of[digest])) for digest in batch]),
+            lambda batch: self.compute([self.pixels(open_picture(digest)) for digest in batch]),
             digests,
             self.identity,
             "Embedding pictures",

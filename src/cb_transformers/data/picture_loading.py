@@ -10,16 +10,16 @@ from datasets import Image as ImageFeature
 
 from ..models.concept import closest_names
 from .archives import find_archive, load_archive
-from .columns import as_text, is_empty
 from .concept_labels import COLUMN, with_concept_labels
 from .labelled import class_cells
 from .loading import with_usual_spelling
 from .picture_folders import folder_splits, has_pictures, is_packed, is_picture, picture_data, pictures_in, unpacked
 from .picture_tables import (
-    CAPTION_NAMES,
     CLASS_NAMES,
     caption_cells,
+    caption_column,
     captions_beside,
+    path_cells,
     path_column,
     read_attribute_labels,
 )
@@ -158,10 +158,8 @@ def _beside_pictures(data: Dataset, source: str) -> Table:
 
 
 def _listed_pictures(table: Table, column: int, folder: Path) -> Dataset:
-    for row in (row for row, cell in enumerate(table.cells(column)) if is_empty(cell)):
-        raise ValueError(f"{table.place(row)} names no picture in the column {table.header[column]!r}.")
-    data = picture_data([folder / as_text(cell).replace("\\", "/") for cell in table.cells(column)])
-    captions = next((found for name in CAPTION_NAMES if (found := table.find(name)) is not None), None)
+    data = picture_data([folder / file for file in path_cells(table, column)])
+    captions = caption_column(table)
     return data if captions is None else data.add_column("captions", caption_cells(table, captions))
 
 

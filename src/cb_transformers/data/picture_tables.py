@@ -35,6 +35,18 @@ def path_column(table: Table) -> int | None:
     return None
 
 
+def path_cells(table: Table, column: int) -> list[str]:
+    """Each row's file, with forward slashes."""
+    cells = table.cells(column)
+    for row in (row for row, cell in enumerate(cells) if is_empty(cell)):
+        raise ValueError(f"{table.place(row)} names no picture in the column {table.header[column]!r}.")
+    return [as_text(cell).replace("\\", "/") for cell in cells]
+
+
+def caption_column(table: Table) -> int | None:
+    return next((found for name in CAPTION_NAMES if (found := table.find(name)) is not None), None)
+
+
 def _read(file: str | os.PathLike, form: TableFormat) -> Table:
     expected = [*PATH_NAMES, *CLASS_NAMES, *CAPTION_NAMES]
     return read_table(file, replace(form, text_columns=expected, label_column=None, sheet=None))
@@ -48,10 +60,8 @@ def _parts(path: str) -> tuple[str, ...]:
 def _matching_rows(table: Table, column: int, paths: Sequence[str | None]) -> list[list[int]]:
     """For each picture, the table's rows that name the end of its path."""
     listed = defaultdict(list)
-    for row, cell in enumerate(table.cells(column)):
-        if is_empty(cell):
-            raise ValueError(f"{table.place(row)} names no picture in the column {table.header[column]!r}.")
-        listed[_parts(as_text(cell))].append(row)
+    for row, file in enumerate(path_cells(table, column)):
+        listed[_parts(file)].append(row)
     matches, taken = [], dict[int, str | None]()
     for path in paths:
         parts = _parts(os.path.abspath(path)) if path else ()
@@ -79,7 +89,7 @@ def captions_beside(folders: Sequence[Path], paths: Sequence[str | None], form: 
         if file.stem.lower() not in ("captions", "metadata") or file.suffix.lower() not in SUFFIXES:
             continue
         table = _read(file, form)
-        column = next((found for name in CAPTION_NAMES if (found := table.find(name)) is not None), None)
+        column = caption_column(table)
         if column is None and file.stem.lower() == "metadata":
             continue
         if column is None or (files := path_column(table)) is None:

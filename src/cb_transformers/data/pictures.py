@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO
 
@@ -64,6 +64,13 @@ class Pictures:
                 file.seek(0)
                 digests.append(hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[call-overload]
         return digests
+
+    def by_digest(self, rows: Sequence[int] | None = None) -> tuple[list[str], Callable[[str], Image.Image]]:
+        """The digests of `rows`, by default all, as keys for a cache; and a function that opens a picture by one."""
+        rows = range(len(self)) if rows is None else rows
+        digests = self.digests(rows)
+        row_of = dict(zip(digests, rows, strict=True))
+        return digests, lambda digest: self.open(row_of[digest])
 
     def open(self, row: int) -> Image.Image:
         """The picture as a viewer shows it: upright, in RGB, and on white where it is transparent."""

@@ -1,9 +1,5 @@
 """The rows of an image classifier: embeddings, computed once."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import torch
 import torch.nn.functional as F
 from datasets import Dataset
 from torch import Tensor
@@ -24,7 +20,3 @@ def embeddings(model: PreTrainedModel, data: Dataset, image_column: str) -> Tens
     elif (embeds := column_tensor(data, EMBEDS)).shape[1:] != (model.config.state_size,):
         raise ValueError(f"The column {EMBEDS!r} must hold {model.config.state_size} numbers in each row.")
     return F.normalize(embeds.float(), dim=-1)
-
-
-def stack_rows(rows: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
-    return {name: torch.stack([torch.as_tensor(row[name]) for row in rows]) for name in rows[0]}

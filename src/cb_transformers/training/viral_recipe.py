@@ -7,6 +7,7 @@ import numpy as np
 import torch.nn.functional as F
 from datasets import Dataset
 from torch import Tensor
+from torch.utils.data import default_collate
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
@@ -22,7 +23,7 @@ from .gate_fits import (
     standardise_similarities,
     start_gate,
 )
-from .picture_rows import EMBEDS, embeddings, stack_rows
+from .picture_rows import EMBEDS, embeddings
 from .recipe import Recipe
 from .rows import column_tensor, sample_rows, with_array
 from .sparse_head import DEFAULT_PENALTY, PictureHeadFitter
@@ -47,7 +48,7 @@ class VIRALRecipe(Recipe):
         if processing_class is not None:
             model.set_processing_class(processing_class)
         model.freeze_encoder()
-        self.processing_class, self.collator = model.processing_class, stack_rows
+        self.processing_class, self.collator = model.processing_class, default_collate
 
     @classmethod
     def schedule(cls, rows: int, args: CBTrainingArguments, uses_peft: bool) -> dict[str, Any]:
