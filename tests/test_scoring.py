@@ -194,3 +194,18 @@ def test_the_real_scorers_find_each_texts_concept(scorer):
     labels = scores(data, ["The waiter was rude.", "The food was delicious."], scorer=scorer)
     assert (labels.diagonal() > 0.7).all()
     assert (np.fliplr(labels).diagonal() < labels.diagonal() - 0.2).all()
+
+
+@pytest.mark.parametrize("words", [1, 5, 40])
+@pytest.mark.parametrize("shares_keys", [False, True])
+def test_debertas_shortcuts_change_no_score(words, shares_keys, tmp_path):
+    relative = {"relative_attention": True, "position_buckets": 16, "pos_att_type": ["c2p", "p2c"]}
+    labels = {"id2label": {0: "entailment", 1: "other"}, "pooler_hidden_size": 32, "share_att_key": shares_keys}
+    folder = tiny.save_backbone(tmp_path, "deberta-v2", AutoModelForSequenceClassification, **relative, **labels)
+    scorer, texts = cbt.EntailmentScorer(folder, dtype=torch.float32), ["ball", " ".join(tiny.VOCABULARY * 2)]
+    scorer.tokenizer.pad_token = "<pad>"
+    texts = [" ".join(text.split()[:words]) for text in texts]
+    stock = AutoModelForSequenceClassification.from_pretrained(folder)
+    expected = stock(**scorer.tokenizer(texts, ["soup"] * 2, padding=True, return_tensors="pt")).logits.softmax(-1)
+    found = scorer.score(texts, ["soup"], np.ones((2, 1), dtype=bool))
+    np.testing.assert_allclose(found[:, 0], expected[:, 0].detach(), atol=1e-6)

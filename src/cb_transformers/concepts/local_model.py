@@ -31,6 +31,9 @@ class LocalModel:
 
     @cached_property
     def model(self) -> PreTrainedModel:
+        return self._load_model()
+
+    def _load_model(self) -> PreTrainedModel:
         return self.auto_class.from_pretrained(self.model_name, dtype=self.dtype).to(self.device)
 
     @cached_property

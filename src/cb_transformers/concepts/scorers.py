@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
-from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification, PreTrainedModel
 from transformers.utils import logging
 
 from ..data.tokens import token_limit
 from ..models.losses import masked_mean
 from .cache import cached_map
 from .chat import Chat
+from .deberta import skip_unused_work
 from .local_model import LocalModel
 
 logger = logging.get_logger(f"transformers.{__name__}")
@@ -152,6 +153,10 @@ class EntailmentScorer(LocalModel, PairScorer):
         super().__init__(model, batch_size, device, dtype)
         self.max_length, self.max_windows = max_length, max_windows
         self.shortlister = shortlister or CosineScorer(device=device)
+
+    def _load_model(self) -> PreTrainedModel:
+        skip_unused_work(model := super()._load_model())
+        return model
 
     def _settings(self) -> object:
         return self.identity, self.max_length, self.max_windows

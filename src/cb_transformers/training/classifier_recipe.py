@@ -20,8 +20,8 @@ class ClassifierRecipe(TextRecipe):
     """The class loss and the concept loss train everything together; then the head is fitted exactly."""
 
     # With a lighter concept loss or a slower head, the class loss gets its margins by bending the activations, and
-    # concepts light up for their whole class.
-    defaults = {"concept_loss_weight": 5.0, "elastic_net_weight": DEFAULT_PENALTY}
+    # concepts light up for their whole class. A heavier concept loss costs accuracy.
+    defaults = {"concept_loss_weight": 2.0, "elastic_net_weight": DEFAULT_PENALTY}
     learning_rate_factors = {"head": 3.0}
     how_to_label = "Add them with `score_concepts`, or in columns named after the concepts."
 
