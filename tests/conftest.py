@@ -8,7 +8,7 @@ import pytest
 import torch
 from huggingface_hub import cached_assets_path
 from hypothesis import settings
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.utils import logging
 
 from cb_transformers.concepts import cache
@@ -43,6 +43,23 @@ def encoder(tmp_path_factory):
     )
     tokenizer = tiny.tokenizer()
     tokenizer.pad_token = "<pad>"
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """A plain model that knows the toy language."""
+    model, tokenizer = tiny.backbone("llama", AutoModelForCausalLM), tiny.tokenizer()
+    tokenizer.pad_token = "<pad>"
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    for rows in tiny.topic_data(3200, seed=5).iter(32):
+        batch = tokenizer([f"<end> {text} <end>" for text in rows["text"]], padding=True, return_tensors="pt")
+        model(**batch, labels=batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    folder = tmp_path_factory.mktemp("pretrained")
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 

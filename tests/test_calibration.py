@@ -1,47 +1,87 @@
 import pytest
 import torch
 
+import cb_transformers as cbt
 from cb_transformers.training import calibration
-from cb_transformers.training.calibration import calibrate, measure_samples, repeated_bigrams
+from cb_transformers.training.calibration import Trial, calibrate
+from cb_transformers.training.sampling import Prompts, repeated_bigrams, reread, sample
 
 from . import tiny
+
+
+def prepared(model, folder, data):
+    return cbt.CBTrainer(model, tiny.arguments(folder), eval_dataset=data).eval_dataset
 
 
 def test_repetition_is_the_share_of_bigrams_seen_before():
     assert [repeated_bigrams(tokens) for tokens in ([], [1], [1, 2, 3], [1, 2, 1, 2, 1])] == [0, 0, 0, 0.5]
 
 
-def test_a_strength_rises_while_it_earns_more_reading_than_it_costs(monkeypatch, warnings_logged):
-    # (reading, repetition) by strength: one loops past 2, one past 4, and one barely responds.
+def test_a_strength_rises_while_it_earns_more_obedience_than_it_costs(monkeypatch, warnings_logged, tmp_path):
+    # By strength: one loops past 2, one loses its fluency past 4, and one barely responds.
     curves = [
-        {2: (0.95, 0), 3: (0.96, 0.1)},
-        {2: (0.5, 0), 3: (0.7, 0), 4: (0.9, 0.05), 6: (1, 0.4)},
-        {2: (0.1, 0), 3: (0.2, 0), 4: (0.3, 0), 6: (0.4, 0)},
+        {2: (0.95, 0, 3), 3: (0.96, 0.1, 3)},
+        {2: (0.5, 0, 3), 3: (0.7, 0, 3), 4: (0.9, 0, 3.1), 6: (1, 0, 4)},
+        {2: (0.1, 0, 3), 3: (0.2, 0, 3), 4: (0.3, 0, 3), 6: (0.4, 0, 3), 9: (0.41, 0, 3)},
     ]
-    monkeypatch.setattr(
-        calibration,
-        "measure_samples",
-        lambda _, concepts, strength: torch.tensor([curves[c][strength] for c in concepts]),
-    )
+
+    def trials(model, source, switch, prompts):
+        strengths = getattr(model.bottleneck, calibration.BUFFERS[switch]).tolist()
+        return {concept: Trial(*curves[concept if switch == "on" else 1][strengths[concept]]) for concept in prompts}
+
+    monkeypatch.setattr(calibration, "try_strengths", trials)
     model = tiny.language_model()
-    calibrate(model, samples=30, seed=0, progress=False)
+    calibrate(model, prepared(model, tmp_path, tiny.topic_data()), samples=30, seed=0, progress=False)
     assert model.bottleneck.strength.tolist() == [2, 4, 6]
+    assert model.bottleneck.off_strength.tolist() == [4, 4, 4]
     assert "Turning on ['sky'] steers poorly" in warnings_logged.text
+    assert "Turning off" not in warnings_logged.text
 
 
-def test_a_samples_reading_and_repetition_stop_at_its_end(monkeypatch):
-    model = tiny.scrambled(tiny.language_model())
-    tokens = torch.tensor([[tiny.END, 9, 9, 9, tiny.END, tiny.END]])
-    monkeypatch.setattr(model, "generate", lambda *args, **kwargs: tokens)
-    reading = model(tokens[:, :4]).concepts[0, 1:, 2].mean().item()
-    assert measure_samples(model, torch.tensor([2]), 3.0).tolist() == [pytest.approx([reading, 0.5], abs=1e-5)]
+def test_calibration_reads_the_validation_rows_if_they_have_labels(monkeypatch, tmp_path):
+    seen = []
+    monkeypatch.setattr(
+        "cb_transformers.training.causal_lm_recipe.calibrate", lambda _, rows, *a, **k: seen.append(rows)
+    )
+    for validation in (tiny.topic_data(5), tiny.topic_data(5).remove_columns("label")):
+        args = tiny.arguments(tmp_path, max_steps=1, calibration_samples=2)
+        cbt.CBTrainer(tiny.language_model(), args, train_dataset=tiny.topic_data(9), eval_dataset=validation).train()
+    assert list(map(len, seen)) == [5, 9]
 
 
-def test_calibration_skips_a_removed_concept_and_leaves_the_random_state():
+@pytest.mark.parametrize("present", [True, False])
+def test_prompts_come_from_rows_with_or_without_the_concept(present, tmp_path):
     model = tiny.language_model()
+    source = Prompts(model, model.processing_class, prepared(model, tmp_path, tiny.topic_data()), seed=0)
+    prompts = source.of_rows(1, present, 40)
+    assert [tiny.VOCABULARY[ids[1]] in tiny.WORDS["food"] for ids in prompts] == [present] * 40
+    assert all(tiny.END not in ids[1:] for ids in prompts)
+
+
+def test_samples_follow_the_models_distribution():
+    model = tiny.scrambled(tiny.language_model())
+    first = [tokens[0] for tokens in sample(model, [[tiny.END]] * 2000, [{"sky": "on"}] * 2000, tokens=1)]
+    logits = model(torch.tensor([[tiny.END]]), intervene="sky").logits[0, 0].detach()
+    logits[tiny.END] = -torch.inf
+    shares = torch.bincount(torch.tensor(first), minlength=len(logits)) / 2000
+    torch.testing.assert_close(shares, logits.softmax(0), atol=0.03, rtol=0)
+
+
+def test_a_rereading_covers_the_sample_alone():
+    model = tiny.scrambled(tiny.language_model())
+    ids = torch.tensor([[tiny.END, 4, 9, 10]])
+    out = model(ids, labels=torch.tensor([[-100, -100, 9, 10]]))
+    surprise, concepts = reread(model, [tiny.END, 4], [[9, 10], [5, 6, 7, 8]])
+    assert surprise[0].item() == pytest.approx(2 * out.loss.item(), abs=1e-4)
+    torch.testing.assert_close(concepts[0], out.text_concepts[0])
+
+
+def test_calibration_skips_a_removed_concept_and_leaves_the_random_state(tmp_path):
+    model = tiny.language_model()
+    rows = prepared(model, tmp_path, tiny.topic_data())
     model.remove_concepts("food")
-    model.bottleneck.strength.fill_(9)
+    model.bottleneck.strength.fill_(7)
     state = torch.get_rng_state()
-    calibrate(model, samples=4, seed=0, progress=False)
-    assert (model.bottleneck.strength == 9).tolist() == [False, True, False]
+    calibrate(model, rows, samples=4, seed=0, progress=False)
+    assert (model.bottleneck.strength == 7).tolist() == [False, True, False]
     assert torch.equal(torch.get_rng_state(), state)

@@ -45,7 +45,7 @@ def test_numbers_set_their_concepts_and_leave_the_rest(build):
     ("first", "second"),
     [
         ("food", {"food": "on"}),
-        ({"food": "off"}, {"food": 0}),
+        ({"food": "off"}, {"food": "OFF"}),
         ({"food": 2}, [{"food": 2}] * 3),
         ({"food": 2}, torch.tensor([[NAN, 2, NAN]])),
         ([{"sky": 1}, None, {"sport": 0}], torch.tensor([[NAN, NAN, 1], [NAN, NAN, NAN], [0, NAN, NAN]])),
@@ -58,6 +58,7 @@ def test_forms_that_say_the_same_give_the_same(build, first, second):
 
 
 def test_on_is_1_for_a_classifier_and_leaves_the_others():
+    assert (run(shared(tiny.classifier), {"food": "off"}).concepts[:, 1] == 0).all()
     out = run(shared(tiny.classifier), "food")
     assert (out.concepts[:, 1] == 1).all()
     assert torch.equal(out.concepts[:, ::2], out.predicted_concepts[:, ::2])

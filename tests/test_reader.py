@@ -14,6 +14,7 @@ from . import tiny
 def steadied(states, classes, first_state):
     """The bottleneck before and after."""
     bottleneck = tiny.scrambled(tiny.language_model()).bottleneck
+    bottleneck.low_rank_in.weight[:, 0] = bottleneck.low_rank_out.weight[0] = 0
     before, moments = copy.deepcopy(bottleneck), Moments(32 + 3, torch.device("cpu"))
     moments.add(torch.cat([bottleneck.with_low_rank(states), F.one_hot(classes, 3)], dim=1))
     steady_reader(bottleneck, moments, first_state)
@@ -34,7 +35,7 @@ def test_the_reader_moves_halfway_to_the_posterior_of_gaussians_with_a_shared_co
     shared = (points - means[classes]).T.cov(correction=0) + torch.eye(32)
     densities = torch.distributions.MultivariateNormal(means, shared).log_prob(points[:, None])
     expected = (before(states)[3] + densities + (classes.bincount() / 300).log()) / 2
-    assert_close(after(states)[2], expected.softmax(-1), atol=0.02, rtol=0)
+    assert_close(after(states)[2], expected.softmax(-1), atol=0.005, rtol=0)
 
 
 def test_the_reader_is_left_alone_if_a_concept_was_never_seen():

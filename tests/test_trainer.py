@@ -6,7 +6,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from torch.testing import assert_close
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, TrainerCallback, TrainingArguments
+from transformers import AutoModel, AutoTokenizer, TrainerCallback, TrainingArguments
 
 import cb_transformers as cbt
 
@@ -41,23 +41,6 @@ def test_a_classifier_learns_its_classes_and_its_concepts_with_the_default_rates
 
     flipped = model(**tiny.batch(model, ["soup bread cake"]), intervene={"food": 0, "sky": 1})
     assert model.config.id2label[flipped.logits.argmax().item()] == "outdoors"
-
-
-@pytest.fixture(scope="module")
-def pretrained(tmp_path_factory):
-    """A plain model that knows the toy language."""
-    model, tokenizer = tiny.backbone("llama", AutoModelForCausalLM), tiny.tokenizer()
-    tokenizer.pad_token = "<pad>"
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    for rows in tiny.topic_data(3200, seed=5).iter(32):
-        batch = tokenizer([f"<end> {text} <end>" for text in rows["text"]], padding=True, return_tensors="pt")
-        model(**batch, labels=batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    folder = tmp_path_factory.mktemp("pretrained")
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 @adapters
@@ -262,7 +245,8 @@ def test_rows_that_are_already_tokenised_are_taken_as_they_are(kind, tmp_path):
 
 def test_a_language_models_rows_start_and_end_with_a_token_and_padding_is_not_learned(tmp_path):
     data = Dataset.from_dict({"text": ["the", "a a a a a a"], "label": ["sport", "sky"]})
-    trainer = trainer_for("language_model", tmp_path, data=data, max_length=5, train_sampling_strategy="sequential")
+    settings = {"max_length": 5, "split_long_texts": False, "train_sampling_strategy": "sequential"}
+    trainer = trainer_for("language_model", tmp_path, data=data, **settings)
     batch = next(iter(trainer.get_train_dataloader()))
     assert batch["labels"].tolist() == [[tiny.END, 3, tiny.END, -100, -100], [tiny.END, 4, 4, 4, 4]]
     assert batch["concept_labels"].tolist() == [[1, 0, 0], [0, 0, 1]]

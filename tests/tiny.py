@@ -57,6 +57,16 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", eos_token="<end>")
 
 
+def chat_tokenizer():
+    """A user's turn opens with "of", a reply with "is", and each ends with the end token."""
+    chat = tokenizer()
+    chat.chat_template = (
+        "<end> {% for m in messages %}{{ 'is' if m.role == 'assistant' else 'of' }} {{ m.content }} <end> {% endfor %}"
+        "{{ 'is ' if add_generation_prompt }}"
+    )
+    return chat
+
+
 def backbone(family, auto_class=AutoModel, **overrides):
     torch.manual_seed(0)
     settings = SIZES | EXTRAS.get(family, {}) | NO_DROPOUT.get(family, {}) | overrides
@@ -81,12 +91,18 @@ def language_model(family="llama", **kwargs):
     )
 
 
+def chat_model():
+    return cbt.CBLLMForCausalLM.from_backbone(
+        backbone("llama", AutoModelForCausalLM), CONCEPTS, processing_class=chat_tokenizer()
+    )
+
+
 def scrambled(model):
     """Randomise the bottleneck, so that no initial zero can hide a fault."""
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for name, tensor in model.bottleneck.state_dict().items():
-            if name in ("state_std", "strength"):
+            if name in ("state_std", "strength", "off_strength"):
                 tensor.add_(torch.rand(tensor.shape, generator=generator))
             elif name not in ("kept", "fitted"):
                 scale = 1.0 if name.startswith(("up", "head")) else 0.1
@@ -110,6 +126,15 @@ def topic_data(rows=48, seed=0):
         for topic in topics
     ]
     return Dataset.from_dict({"text": texts, "label": topics})
+
+
+def chat_data(rows=48, seed=0):
+    """The same texts as replies."""
+
+    def as_chat(text):
+        return {"messages": [{"role": "user", "content": "the"}, {"role": "assistant", "content": text}]}
+
+    return topic_data(rows, seed).map(as_chat, input_columns="text", remove_columns="text")
 
 
 def class_data(rows=48, seed=0):

@@ -15,6 +15,7 @@ from .models import (
 
 if TYPE_CHECKING:
     from .analysis.metrics import concept_agreement, concept_consistency
+    from .analysis.streaming import stream
     from .concepts.captions import Captioner
     from .concepts.chat import ChatModel
     from .concepts.concept_set import ConceptSet
@@ -61,6 +62,7 @@ __all__ = [
     "propose_concepts",
     "score_concepts",
     "select_rationales",
+    "stream",
 ]
 
 # Loaded on first use, so that serving a model does not pay for datasets, peft and the Trainer.
@@ -84,6 +86,7 @@ _LAZY_MODULES = {
     "propose_concepts": ".concepts.proposing",
     "score_concepts": ".concepts.scoring",
     "select_rationales": ".concepts.rationales",
+    "stream": ".analysis.streaming",
 }
 
 

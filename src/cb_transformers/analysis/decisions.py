@@ -10,10 +10,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
-from ..data.tokens import encode_texts
+from ..data.tokens import choose_max_length, choose_tokenizer, encode_texts
 from ..models.backbone import evaluating
 from ..models.intervention import RowIntervention
-from ..training.rows import Collator, choose_max_length, choose_tokenizer
+from ..training.rows import Collator
 
 # Texts are sorted by length within runs of this many, so that the first decisions come soon.
 SORTED_RUN = 2048

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from .concepts import concepts
+from .generate import generate
 from .predict import predict
 from .train import train
 
@@ -18,7 +19,7 @@ def main() -> None:
     """Concept bottleneck models as ordinary Hugging Face models."""
 
 
-for command in (concepts, train, predict):
+for command in (concepts, train, predict, generate):
     app.command()(command)
 
 

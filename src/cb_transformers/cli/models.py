@@ -1,12 +1,17 @@
-"""From flags to the device, and to the models that write and score concepts."""
+"""From flags to the device, to a saved model, and to the models that write and score concepts."""
+
+import os
+import re
+from typing import Any
 
 import torch
 from accelerate import PartialState
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModel, PreTrainedModel
 
 from ..concepts.chat import DEFAULT_WRITER, Chat, ChatModel
 from ..concepts.endpoint import ChatEndpoint
 from ..concepts.scorers import ChatScorer, CosineScorer, EntailmentScorer, Scorer
+from ..data.readers import HUB_NAME
 
 # The length at which the default backbone embeds sentences.
 DEFAULT_MAX_LENGTH = 256
@@ -25,6 +30,20 @@ def choose_device(name: str | None) -> torch.device:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"Cannot use --device {name}: {str(error).splitlines()[0]}") from error
+
+
+def load_config(name: str, kinds: Any, kind: str) -> Any:
+    """The config of a saved model, which must be an instance of `kinds`."""
+    if not os.path.isdir(name) and not re.fullmatch(HUB_NAME, name):
+        raise FileNotFoundError(f"There is no folder {name}.")
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if not isinstance(config, kinds):
+        raise ValueError(f"{name} is a {config.model_type!r} model, not a concept bottleneck {kind}.")
+    return config
+
+
+def load_model(name: str, device: str | None) -> PreTrainedModel:
+    return AutoModel.from_pretrained(name, trust_remote_code=False).to(choose_device(device))
 
 
 def choose_writer(name: str | None, endpoint: str | None, api_key: str | None, device: torch.device) -> Chat:

@@ -32,7 +32,7 @@ Endpoint = Annotated[
 ApiKey = Annotated[str | None, option(CONCEPTS, "The endpoint's key.", envvar="CB_TRANSFORMERS_API_KEY")]
 PerClass = Annotated[int | None, option(CONCEPTS, "The most concepts to propose for a class.", min=1)]
 
-Backbone = Annotated[str | None, option(None, "A Hub name or a folder: MiniLM for texts, SigLIP for pictures.")]
+Backbone = Annotated[str | None, option(None, "A Hub name or a folder: MiniLM, SigLIP or SmolLM2-135M.")]
 ConceptsFrom = Annotated[
     Literal["captions", "attributes", "classes"] | None,
     option(PICTURES, "By default the attributes, if the pictures are labelled with some, and else captions."),

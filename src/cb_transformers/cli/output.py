@@ -11,15 +11,17 @@ import typer
 CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
-def printable(text: str) -> str:
+def printable(text: str, keep: str = "") -> str:
     """With control characters spelt out, so that they cannot move the cursor or recolour the terminal."""
-    return CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return CONTROLS.sub(
+        lambda match: match[0] if match[0] in keep else match[0].encode("unicode_escape").decode(), text
+    )
 
 
 def cell(text: str) -> str:
     """With an apostrophe before what a spreadsheet would run as a formula."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]?[\d.]+", text)
-    return "'" * is_formula + "\n".join(map(printable, text.replace("\t", " ").split("\n")))
+    return "'" * is_formula + printable(text.replace("\t", " "), keep="\n")
 
 
 def refuse_existing(file: Path | None, flag: str) -> None:

@@ -1,25 +1,24 @@
 """`cb-transformers predict`."""
 
-import os
-import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
 from tqdm.auto import tqdm
-from transformers import AutoConfig, AutoModel, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..analysis.decisions import Decision, decide, decide_embedded
 from ..concepts.picture_embeddings import BATCH_SIZE, PictureEmbedder
-from ..data.columns import as_text, fold, is_empty
+from ..data.columns import as_text, is_empty
 from ..data.picture_loading import ANY_SPLIT, read_data
 from ..data.pictures import Pictures
-from ..data.readers import HUB_NAME, TableFormat, read_table
+from ..data.readers import TableFormat, read_table
 from ..data.table import Table
 from ..models import CBLLMSequenceClassificationConfig, VIRALConfig
 from . import options as o
 from .inputs import refuse_flags
-from .models import choose_device
+from .interventions import parse_interventions
+from .models import load_config, load_model
 from .output import note, plain_errors
 from .results import write_csv, write_explanation, write_json
 
@@ -47,16 +46,12 @@ def predict(
         raise ValueError("Give either DATA or --text.")
     if text is not None and is_empty(text):
         raise ValueError("--text is empty.")
-    if not os.path.isdir(model) and not re.fullmatch(HUB_NAME, model):
-        raise FileNotFoundError(f"There is no folder {model}.")
-    config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-    if not isinstance(config, CBLLMSequenceClassificationConfig | VIRALConfig):
-        raise ValueError(f"{model} is a {config.model_type!r} model, not a concept bottleneck classifier.")
-    settings = _parse_interventions(intervene or [], config.concept_names)
+    config = load_config(model, CBLLMSequenceClassificationConfig | VIRALConfig, "classifier")
+    settings = parse_interventions(intervene or [], config.concept_names)
     form = TableFormat(encoding=encoding, sheet=sheet, subset=subset)
 
     def load() -> PreTrainedModel:
-        classifier = AutoModel.from_pretrained(model).to(choose_device(device))
+        classifier = load_model(model, device)
         classifier.bottleneck.rule(settings, 1, config.concept_names)  # refuses a bad one before anything is written
         return classifier
 
@@ -89,23 +84,6 @@ def predict(
         write_explanation(next(filter(None, list(decisions))))
     else:
         write_csv(decisions, "id" if ids else "text", ids or texts)
-
-
-def _parse_interventions(settings: Sequence[str], names: Sequence[str]) -> dict[str, float | str]:
-    parsed: dict[str, float | str] = {}
-    for setting in settings:
-        name, equals, value = (part.strip() for part in setting.rpartition("="))
-        if not equals:
-            raise ValueError(f"--intervene takes NAME=VALUE, where the value is a number, on or off; got {setting!r}.")
-        alike = [known for known in names if fold(known) == fold(name)]
-        name = alike[0] if len(alike) == 1 else name
-        if name in parsed:
-            raise ValueError(f"--intervene sets the concept {name!r} twice.")
-        try:
-            parsed[name] = float(value)
-        except ValueError:
-            parsed[name] = value
-    return parsed
 
 
 def _decisions(

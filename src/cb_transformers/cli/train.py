@@ -1,7 +1,6 @@
 """`cb-transformers train`."""
 
-import sys
-from contextlib import redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,10 +16,12 @@ from ..data.pictures import Pictures
 from ..data.readers import TableFormat
 from ..training.schedule import default_schedule, device_settings
 from . import options as o
-from .inputs import read_training_rows, read_validation_rows
+from .inputs import read_training_rows, read_validation_rows, refuse_flags
+from .language import language_trainer, print_language_summary, read_language_rows
 from .models import choose_device
 from .output import note, plain_errors, refuse_existing
 from .pictures import PictureFlags, choose_encoder, picture_concepts, picture_trainer
+from .runs import train_and_save
 from .summary import print_summary
 from .texts import TextFlags, text_trainer
 
@@ -29,7 +30,9 @@ from .texts import TextFlags, text_trainer
 def train(
     data: o.Data,
     out: Annotated[Path, o.option(None, "The new or empty folder in which to save the model.")],
-    task: Annotated[Literal["classify"], o.option(None, "What the model is to do.")] = "classify",
+    task: Annotated[
+        Literal["classify", "generate"], o.option(None, "A classifier, or a language model that concepts steer.")
+    ] = "classify",
     eval_data: Annotated[
         str | None, o.option(o.DATA, "Validation rows; by default a tenth of DATA.", "--eval")
     ] = None,
@@ -60,9 +63,11 @@ def train(
     backbone: o.Backbone = None,
     recipe: Annotated[Literal["default", "published"], o.option(o.TRAINING, "Ours, or the paper's.")] = "default",
     epochs: Annotated[
-        int | None, o.option(o.TRAINING, "By default 3 for texts and 20 for pictures, or more on few rows.", min=1)
+        int | None, o.option(o.TRAINING, "3 for texts, 20 for pictures, 1 to generate; more on few rows.", min=1)
     ] = None,
-    learning_rate: Annotated[float | None, o.option(o.TRAINING, "A text backbone's: 1e-4.", min=0)] = None,
+    learning_rate: Annotated[
+        float | None, o.option(o.TRAINING, "A text backbone's: 1e-4, or its adapter's: 1e-3.", min=0)
+    ] = None,
     max_length: Annotated[int | None, o.option(o.TRAINING, "The tokens read at once: 256.", min=2)] = None,
     max_windows: Annotated[
         int | None, o.option(o.TRAINING, "Read a longer text in up to this many windows.", min=1)
@@ -76,7 +81,7 @@ def train(
     seed: o.Seed = 0,
     device: o.Device = None,
 ) -> None:
-    """Train a classifier on labelled texts or pictures, and print its scores and main concepts."""
+    """Train a classifier or a steerable language model, and print its scores."""
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise FileExistsError(f"{out} is not an empty folder. Choose another --out.")
     refuse_existing(rationales, "--rationales")
@@ -89,6 +94,22 @@ def train(
     for_pictures = PictureFlags(
         concepts_from, attribute_labels, *captioning, concepts_per_image, alignment_weight, gate_temperature
     )
+    if task == "generate":
+        unused = {"max_windows": max_windows, "balance": balance or None, "concepts_per_class": concepts_per_class}
+        unused["head_concepts_per_class"] = head_concepts_per_class
+        refuse_flags(asdict(for_pictures) | unused, "the task is to generate")
+        rows, held_out, listed = read_language_rows(data, form, split, eval_data, eval_split, listed, seed)
+        if "label" in rows.column_names:
+            scoring = {"writer": writer, "scorer": scorer, "endpoint": endpoint, "budget": budget}
+            refuse_flags(scoring, "the labels name the concepts")
+        settings = {"device": choose_device(device), "api_key": api_key, "epochs": epochs, "recipe": recipe}
+        trainer = language_trainer(
+            rows, listed, backbone, for_texts, held_out, **settings, output_dir=str(out), disable_tqdm=False, seed=seed
+        )
+        metrics = train_and_save(trainer, out)
+        print_language_summary(trainer.model, metrics, seed)
+        return note(f"Saved the model in {out}.")
+
     rows, text_columns = read_training_rows(
         data, form, split, (for_texts, for_pictures), seed, listed.names if listed else ()
     )
@@ -139,9 +160,7 @@ def train(
             per_class=concepts_per_class,
             **config,
         )
-    with redirect_stdout(sys.stderr):  # where the Trainer prints its logs
-        trainer.train()
-    trainer.save_model()
+    train_and_save(trainer, out)
     if concepts is None:
         listed.save(out / "concepts.yaml")
     print_summary(trainer.model, validation)

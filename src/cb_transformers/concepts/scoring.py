@@ -7,7 +7,8 @@ import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
 
-from ..data.columns import read_texts
+from ..data.chats import chat_columns, read_conversations
+from ..data.columns import read_texts, require_dataset
 from ..data.concept_labels import read_concept_labels, with_concept_labels, without_stored_labels
 from ..models.concept import ConceptsLike
 from .concept_set import ConceptSet
@@ -30,7 +31,8 @@ def score_concepts(
 
     Labels that `data` already has are kept: those in a column named after a concept, and those in an earlier
     `concept_labels`. The class in `label` is never read. Scores by entailment or a chat model are cached on disk as
-    they come, so a run that was killed goes on where it stopped.
+    they come, so a run that was killed goes on where it stopped. Of `messages`, or `prompt` and `completion`, the
+    replies alone are scored.
 
     Args:
         concepts: A `ConceptSet`, or the list or mapping that would build one.
@@ -46,7 +48,7 @@ def score_concepts(
     if budget is None and isinstance(scorer, PairScorer):
         budget = max(DEFAULT_BUDGET, FEWEST_PAIRS_PER_CONCEPT * len(concepts))
 
-    texts = read_texts(data, text_column)
+    texts = scored_texts(data, text_column)
     labels = read_concept_labels(data, concepts.names, reserved=[text_column])
     wanted = np.isnan(labels)
     scorable = np.isnan(read_concept_labels(without_stored_labels(data), concepts.names, [text_column])).sum(0)
@@ -59,6 +61,13 @@ def score_concepts(
     if wanted.any():
         labels[wanted] = scorer.score(texts, concepts.descriptions, wanted)[wanted]
     return with_concept_labels(data, labels, concepts.names)
+
+
+def scored_texts(data: Dataset, text_column: str) -> list[str]:
+    require_dataset(data)
+    if chat_columns(data.column_names):
+        return [conversation.replies for conversation in read_conversations(data)]
+    return read_texts(data, text_column)
 
 
 def equal_shares(budget: int, capacities: NDArray[np.int64]) -> NDArray[np.int64]:

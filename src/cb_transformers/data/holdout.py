@@ -13,11 +13,12 @@ MOST_ROWS = 2000
 
 
 def hold_out(data: Dataset, seed: int, keys: Sequence[str] | None = None) -> tuple[Dataset, Dataset | None]:
-    """Split off a tenth of each class, up to about 2,000 rows in all, from lists of `label`.
+    """Split off a tenth of each class, up to about 2,000 rows in all, by the lists in any `label`.
 
     Rows with the same key, by default their `text`, stay together, and every class keeps a row to train on.
     """
-    labels = [list(map(fold, each)) for each in read_column(data, "label")]
+    cells = read_column(data, "label") if "label" in data.column_names else [[]] * len(data)
+    labels = [list(map(fold, each)) for each in cells]
     copies = defaultdict(list)
     for row, key in enumerate(keys or map(fold, read_column(data, "text"))):
         copies[key].append(row)

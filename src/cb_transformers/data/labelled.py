@@ -26,12 +26,21 @@ def labelled_data(
     column = table.choose(form.label_column, LABEL_NAMES, "--label-column", taken=columns)
     if column in columns:
         raise ValueError(f"The column {table.header[column]!r} cannot be both the text and the label.")
+    texts, labels = required_texts(table, columns), class_cells(table, column, form.label_separator, classes)
+    data = Dataset.from_dict({"text": texts, "label": labels})
+    return with_own_concept_labels(data, table, concepts, taken=[*columns, column])
+
+
+def required_texts(table: Table, columns: Sequence[int]) -> list[str]:
     texts = table.texts(columns)
     for row in (row for row, text in enumerate(texts) if not text):
         raise ValueError(f"{table.place(row)} has no text in the column {table.header[columns[0]]!r}.")
-    data = Dataset.from_dict({"text": texts, "label": class_cells(table, column, form.label_separator, classes)})
+    return texts
+
+
+def with_own_concept_labels(data: Dataset, table: Table, concepts: Sequence[str], taken: Sequence[int]) -> Dataset:
     for concept in concepts:
-        if concept not in data.column_names and (own := table.find(concept)) not in (None, column, *columns):
+        if concept not in data.column_names and (own := table.find(concept)) not in (None, *taken):
             data = data.add_column(concept, concept_cells(table, own))
     return data
 
@@ -68,7 +77,7 @@ def _cell_labels(cell: Any, separator: str | None) -> list[str]:
 
 def _check_classes(classes: Sequence[str], labels: Sequence[list[str]], column: str) -> None:
     if not classes or (len(classes) == 1 and all(labels)):
-        raise ValueError(f"{column} holds a single class, {list(classes)}. A classifier needs at least two.")
+        raise ValueError(f"{column} holds a single class, {list(classes)}. There must be at least two.")
     if len(classes) > MAX_CLASSES or len(classes) > max(10, sum(map(len, labels)) / 2):
         raise ValueError(
             f"{column} holds {len(classes):,} different labels in {len(labels):,} rows. The limit is {MAX_CLASSES:,}, "

@@ -14,7 +14,7 @@ from datasets import ClassLabel, Dataset, load_dataset, load_from_disk
 
 from .columns import is_empty
 from .grids import read_delimited, read_excel
-from .table import LABEL_NAMES, TEXT_NAMES, Table, column_key
+from .table import CHAT_NAMES, LABEL_NAMES, TEXT_NAMES, Table, column_key
 
 DELIMITED = (".csv", ".tsv", ".tab")
 JSON = (".json", ".jsonl", ".ndjson")
@@ -56,7 +56,7 @@ def as_table(rows: Table | Dataset, source: str) -> Table:
 def read_source(source: str | os.PathLike, form: TableFormat, splits: Sequence[str]) -> Table | Dataset:
     """A data set where `source` has typed columns, which may hold pictures; else a table."""
     path, encoding = Path(source), form.encoding
-    expected = [*form.text_columns, *filter(None, [form.label_column]), *TEXT_NAMES, *LABEL_NAMES]
+    expected = [*form.text_columns, *filter(None, [form.label_column]), *TEXT_NAMES, *LABEL_NAMES, *CHAT_NAMES]
     suffix = path.suffix.lower()
     if path.is_dir() or (not path.exists() and suffix not in SUFFIXES and re.fullmatch(HUB_NAME, str(source))):
         return _load_split(str(source), form.subset, splits)

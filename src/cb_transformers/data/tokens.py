@@ -1,4 +1,4 @@
-"""How many tokens a model can read, and cutting texts to fit."""
+"""A model's tokenizer, how many tokens it can read, and cutting texts to fit."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 LONGEST = 2**31 - 1
+DEFAULT_MAX_LENGTH = 512
 
 
 def token_limit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int:
@@ -25,6 +26,24 @@ def token_limit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> i
             # Such a table, as in RoBERTa, numbers the first token one past its padding row.
             return min(allowed, positions - module.padding_idx - 1)
     return min(allowed, positions)
+
+
+def choose_tokenizer(
+    model: PreTrainedModel, processing_class: PreTrainedTokenizerBase | None
+) -> PreTrainedTokenizerBase:
+    tokenizer = model.processing_class if processing_class is None else processing_class
+    if tokenizer is None:
+        raise ValueError("The model came without a tokenizer. Pass one as `processing_class`.")
+    return tokenizer
+
+
+def choose_max_length(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, requested: int | None = None) -> int:
+    limit = token_limit(model, tokenizer)
+    if requested is not None and requested > limit:
+        raise ValueError(f"`max_length` is {requested}, but the backbone reads at most {limit} tokens.")
+    if requested is not None and requested <= tokenizer.num_special_tokens_to_add():
+        raise ValueError(f"`max_length` is {requested}, which leaves no room beside the special tokens.")
+    return requested or model.config.max_seq_length or min(limit, DEFAULT_MAX_LENGTH)
 
 
 def encode_texts(

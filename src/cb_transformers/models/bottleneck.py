@@ -50,13 +50,14 @@ class Bottleneck(nn.Module):
         init.zeros_(self.fitted)
         init.ones_(self.kept)
 
-    def on_strength(self) -> Tensor:
-        """The value to which "on" sets each concept where the model does not read it at all."""
-        return torch.ones_like(self.kept)
+    def switches(self) -> tuple[Tensor, Tensor]:
+        """The `(2, concepts)` offsets and slopes of "on", and those of "off"."""
+        zeros = torch.zeros_like(self.kept)
+        return torch.stack([zeros + 1, zeros]), torch.stack([zeros, zeros])
 
     def rule(self, intervene: Intervention, batch_size: int, names: list[str]) -> Tensor:
         return build_rule(
-            intervene, batch_size, names=names, exclusive=self.exclusive, strength=self.on_strength(), kept=self.kept
+            intervene, batch_size, names=names, exclusive=self.exclusive, switches=self.switches(), kept=self.kept
         )
 
     def full_precision(self) -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""The language model's bottleneck."""
+"""The language model's bottleneck, in its two recipes."""
 
 import math
 
@@ -13,6 +13,7 @@ from .intervention import apply_rule
 from .losses import concept_loss, elastic_net, masked_mean, negative_entropy
 
 DEFAULT_STRENGTH = 3.0
+PUBLISHED_STRENGTH = 100.0
 # The elastic net on concept-to-token weights is estimated on at most this many evenly spaced vocabulary rows.
 PENALISED_TOKENS = 4096
 
@@ -34,45 +35,33 @@ class Eraser(nn.Module):
         return states - F.linear(states - self.mean, self.probes) @ self.directions
 
 
-class CausalLMBottleneck(ConceptBottleneck):
-    """`h -> erase(h + low_rank(h)) + up(concepts)`, which is the identity until it is fitted or trained.
-
-    The first summand is the unsupervised part. `up` and `low_rank` write in standard deviations of the state.
+class LanguageBottleneck(ConceptBottleneck):
+    """Splits a state into concepts and an unsupervised part, and joins the two again for the head.
 
     Buffers:
         strength: Each concept's strength when "on".
     """
 
     strength: Tensor
+    output_size: int
 
     def __init__(self, config: CBLLMCausalLMConfig) -> None:
         super().__init__(config, exclusive=config.exclusive)
-        assert config.state_size is not None
-        assert config.eraser_rank is not None
-        self.up = nn.Linear(config.num_concepts, config.state_size)
-        self.low_rank_in = nn.Linear(config.state_size, config.low_rank_size, bias=False)
-        self.low_rank_out = nn.Linear(config.low_rank_size, config.state_size, bias=False)
-        self.eraser = Eraser(config.state_size, config.eraser_rank)
-        self.detector = nn.Linear(config.state_size, config.num_concepts)
+        self.detector = nn.Linear(len(self.state_mean), config.num_concepts)
         self.register_buffer("strength", torch.empty(config.num_concepts))
 
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        init.normal_(self.low_rank_in.weight, std=1 / STANDARD_NORM)
-        init.normal_(self.detector.weight, std=0.02)
-        init.constant_(self.strength, DEFAULT_STRENGTH)
-        for tensor in (*self.up.parameters(), self.low_rank_out.weight, *self.eraser.buffers(), self.detector.bias):
-            init.zeros_(tensor)
-
-    def on_strength(self) -> Tensor:
-        return self.strength
-
-    def with_low_rank(self, states: Tensor) -> Tensor:
-        """The eraser's input."""
-        return states + self.state_std * self.low_rank_out(self.low_rank_in(self.standardise(states)))
-
     def unsupervised(self, states: Tensor) -> Tensor:
-        return self.eraser(self.with_low_rank(states))
+        raise NotImplementedError
+
+    def join(self, concepts: Tensor, unsupervised: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def token_weights(self, head_weight: Tensor) -> Tensor:
+        """`(tokens, concepts)`: what a unit of each concept adds to the logits of these rows of the head."""
+        raise NotImplementedError
+
+    def detector_input(self, states: Tensor) -> Tensor:
+        return self.unsupervised(states)
 
     def forward(self, states: Tensor, rule: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the head's input, the concepts after and before the intervention, and the concepts' logits."""
@@ -81,8 +70,13 @@ class CausalLMBottleneck(ConceptBottleneck):
             concept_logits = self.reader(self.standardise(precise))
             predicted = self.activate(concept_logits)
             concepts = apply_rule(predicted, rule)
-            mixed = self.unsupervised(precise) + self.state_std * self.up(concepts)
-            return mixed.to(states.dtype), concepts, predicted, concept_logits
+            joined = self.join(concepts, self.unsupervised(precise))
+            return joined.to(states.dtype), concepts, predicted, concept_logits
+
+    def read_text(self, concept_logits: Tensor, token_mask: Tensor) -> Tensor:
+        """`(batch, concepts)`, from the mean of the tokens' logits. Each counts by how much text it has seen."""
+        seen = (token_mask.cumsum(1) * token_mask).to(concept_logits)[..., None]
+        return self.activate(torch.where(seen > 0, concept_logits * seen, 0).sum(1) / seen.sum(1).clamp(min=1))
 
     def loss_terms(
         self, states: Tensor, concept_logits: Tensor, concept_labels: Tensor, token_mask: Tensor, head_weight: Tensor
@@ -93,18 +87,105 @@ class CausalLMBottleneck(ConceptBottleneck):
         | --- | --- |
         | concept | the backbone and `reader` |
         | detection | `detector` |
-        | entropy | `low_rank` |
-        | elastic_net | `up` |
+        | entropy | the unsupervised part's own layers |
+        | elastic_net | the weights from concepts to tokens |
         """
         with self.full_precision():
             # The unsupervised part is affine, so pooling its input is the same as pooling its output.
-            pooled = self.standardise(self.unsupervised(masked_mean(states.detach().to(self.state_mean), token_mask)))
+            pooled = self.detector_input(masked_mean(states.detach().to(self.state_mean), token_mask))
             fixed_guess = F.linear(pooled, self.detector.weight.detach(), self.detector.bias.detach())
-            tokens = head_weight.detach()[:: math.ceil(len(head_weight) / PENALISED_TOKENS)].to(self.state_mean)
-            token_weights = tokens @ (self.state_std[:, None] * self.up.weight)
+            token_weights = self.token_weights(head_weight[:: math.ceil(len(head_weight) / PENALISED_TOKENS)])
             return {
                 "concept": concept_loss(concept_logits, concept_labels, self.exclusive, token_mask),
                 "detection": concept_loss(self.detector(pooled.detach()), concept_labels, self.exclusive),
                 "entropy": negative_entropy(fixed_guess, self.exclusive),
                 "elastic_net": elastic_net(token_weights) / token_weights.numel(),
             }
+
+
+class CausalLMBottleneck(LanguageBottleneck):
+    """`h -> erase(h + low_rank(h)) + up(concepts)`, which is the identity until it is fitted or trained.
+
+    The first summand is the unsupervised part. `up` and `low_rank` write in standard deviations of the state.
+
+    Buffers:
+        off_strength: Each concept's strength when "off".
+    """
+
+    off_strength: Tensor
+
+    def __init__(self, config: CBLLMCausalLMConfig) -> None:
+        super().__init__(config)
+        assert config.eraser_rank is not None
+        self.output_size = width = len(self.state_mean)
+        self.up = nn.Linear(config.num_concepts, width)
+        self.low_rank_in = nn.Linear(width, config.low_rank_size, bias=False)
+        self.low_rank_out = nn.Linear(config.low_rank_size, width, bias=False)
+        self.eraser = Eraser(width, config.eraser_rank)
+        self.register_buffer("off_strength", torch.empty(config.num_concepts))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        init.normal_(self.low_rank_in.weight, std=1 / STANDARD_NORM)
+        init.normal_(self.detector.weight, std=0.02)
+        init.constant_(self.strength, DEFAULT_STRENGTH)
+        init.constant_(self.off_strength, DEFAULT_STRENGTH)
+        for tensor in (*self.up.parameters(), self.low_rank_out.weight, *self.eraser.buffers(), self.detector.bias):
+            init.zeros_(tensor)
+
+    def switches(self) -> tuple[Tensor, Tensor]:
+        on = torch.stack([self.strength, 1 - self.strength])
+        return on, torch.stack([torch.zeros_like(self.kept), -self.off_strength])
+
+    def with_low_rank(self, states: Tensor) -> Tensor:
+        """The eraser's input."""
+        return states + self.state_std * self.low_rank_out(self.low_rank_in(self.standardise(states)))
+
+    def unsupervised(self, states: Tensor) -> Tensor:
+        return self.eraser(self.with_low_rank(states))
+
+    def detector_input(self, states: Tensor) -> Tensor:
+        return self.standardise(self.unsupervised(states))
+
+    def join(self, concepts: Tensor, unsupervised: Tensor) -> Tensor:
+        return torch.addcmul(unsupervised, self.state_std, self.up(concepts))
+
+    def token_weights(self, head_weight: Tensor) -> Tensor:
+        return head_weight.detach().to(self.state_mean) @ (self.state_std[:, None] * self.up.weight)
+
+
+class PublishedLanguageBottleneck(LanguageBottleneck):
+    """`h -> [ReLU(concept layer), linear(h)]`, side by side for a new head, as in the CB-LLM paper."""
+
+    def __init__(self, config: CBLLMCausalLMConfig) -> None:
+        super().__init__(config)
+        width = len(self.state_mean)
+        self.output_size = config.num_concepts + width
+        self.unsupervised_layer = nn.Linear(width, width, bias=False)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        init.normal_(self.unsupervised_layer.weight, std=1 / STANDARD_NORM)
+        init.normal_(self.detector.weight, std=0.02)
+        init.zeros_(self.detector.bias)
+        init.constant_(self.strength, PUBLISHED_STRENGTH)
+
+    def switches(self) -> tuple[Tensor, Tensor]:
+        on, off = super().switches()
+        return on * self.strength, off
+
+    def activate(self, logits: Tensor) -> Tensor:
+        return F.relu(logits) * self.kept
+
+    def unsupervised(self, states: Tensor) -> Tensor:
+        return self.unsupervised_layer(self.standardise(states))
+
+    def join(self, concepts: Tensor, unsupervised: Tensor) -> Tensor:
+        return torch.cat([concepts, unsupervised], dim=-1)
+
+    def token_weights(self, head_weight: Tensor) -> Tensor:
+        return head_weight[:, : len(self.kept)].to(self.state_mean)
+
+
+def language_bottleneck(config: CBLLMCausalLMConfig) -> LanguageBottleneck:
+    return (PublishedLanguageBottleneck if config.recipe == "published" else CausalLMBottleneck)(config)

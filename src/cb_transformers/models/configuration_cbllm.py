@@ -56,6 +56,7 @@ class CBLLMCausalLMConfig(CBLLMConfig):
         eraser_rank: The most directions that the eraser may remove. By default, as many as the concepts span, up
             to an eighth of the width.
         low_rank_size: The rank of the learned correction to the unsupervised part.
+        trained_on_chats: Whether it last learned from replies, so that a prompt belongs in the chat template.
         lm_head_bias: Whether the pretrained head has a bias.
         tie_word_embeddings: Whether that head shares the input embeddings' weight.
     """
@@ -65,6 +66,7 @@ class CBLLMCausalLMConfig(CBLLMConfig):
     exclusive: bool = True
     eraser_rank: int | None = None
     low_rank_size: int = 16
+    trained_on_chats: bool = False
     lm_head_bias: bool = False
     tie_word_embeddings: bool = False
     use_cache: bool = True

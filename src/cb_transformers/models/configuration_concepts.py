@@ -16,6 +16,7 @@ class ConceptConfig(PreTrainedConfig):
         concept_names: The concepts, in the order of the last dimension of `out.concepts`.
         concept_descriptions: The descriptions of the concepts that have one, by name.
         concept_classes: The classes under which a concept was listed, by name.
+        recipe: "default", or "published" for the bottleneck and the training of the model's paper.
         concepts_supervised: False after training with `concept_loss_weight=0`, when the names mean nothing.
         state_size: The width of what the backbone gives the bottleneck; by default its `hidden_size`.
         format_version: The version of the saved format. A newer one than this code knows is refused.
@@ -29,12 +30,15 @@ class ConceptConfig(PreTrainedConfig):
         "attentions",
         "concepts",
         "predicted_concepts",
+        "text_concepts",
+        "concept_logits",
         "loss_terms",
     ]
 
     concept_names: list[str] = ()  # type: ignore[assignment]  # a dataclass default must be immutable
     concept_descriptions: dict[str, str] | None = None
     concept_classes: dict[str, list[str]] | None = None
+    recipe: Literal["default", "published"] = "default"
     concepts_supervised: bool = True
     state_size: int | None = None
     format_version: int = FORMAT_VERSION
@@ -45,6 +49,8 @@ class ConceptConfig(PreTrainedConfig):
                 f"This checkpoint has format version {self.format_version}, and this code reads versions up to "
                 f"{FORMAT_VERSION}. Upgrade cb-transformers to open it."
             )
+        if self.recipe not in ("default", "published"):
+            raise ValueError(f"`recipe` must be 'default' or 'published', got {self.recipe!r}.")
         self.concept_names = list(self.concept_names)
         _refuse_repeats("concept", self.concept_names)
         if isinstance(backbone := getattr(self, self.backbone_key), PreTrainedConfig):
@@ -64,19 +70,11 @@ class ConceptConfig(PreTrainedConfig):
 
 
 class ClassifierConfig(ConceptConfig):
-    """A classifier's classes are in `id2label`, as usual.
-
-    Args:
-        recipe: "default", or "published" for the bottleneck and the training of the model's paper.
-    """
-
-    recipe: Literal["default", "published"] = "default"
+    """A classifier's classes are in `id2label`, as usual."""
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
         _refuse_repeats("label", list(self.id2label.values()))
-        if self.recipe not in ("default", "published"):
-            raise ValueError(f"`recipe` must be 'default' or 'published', got {self.recipe!r}.")
         if self.problem_type not in (None, "single_label_classification", "multi_label_classification"):
             raise ValueError(
                 "`problem_type` must be 'single_label_classification' or 'multi_label_classification', "

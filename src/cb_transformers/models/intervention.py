@@ -6,10 +6,12 @@ becomes `offset + slope * p`:
 | request | offset | slope |
 | --- | --- | --- |
 | none | 0 | 1 |
-| a number, or "off" (0) | the number | 0 |
-| "on" | strength | 1 - strength |
+| a number | the number | 0 |
+| a classifier's "on" or "off" | 1 or 0 | 0 |
+| a language model's "on" | strength | 1 - strength |
+| its "off" | 0 | -strength |
 
-So "on" gives `1 + (strength - 1) * (1 - p)`: a push that fades to 1 once the text shows the concept. Being one
+The last two are pushes that fade, to 1 once the text shows the concept and to 0 once it does not. Being one
 tensor, a rule is repeated by `generate` for beams and return sequences like any other input.
 """
 
@@ -41,14 +43,20 @@ def rule_from_values(values: Tensor) -> Tensor:
 
 
 def build_rule(
-    intervene: Intervention, batch_size: int, *, names: Sequence[str], exclusive: bool, strength: Tensor, kept: Tensor
+    intervene: Intervention,
+    batch_size: int,
+    *,
+    names: Sequence[str],
+    exclusive: bool,
+    switches: tuple[Tensor, Tensor],
+    kept: Tensor,
 ) -> Tensor:
     """Check `intervene` and return its rule.
 
     Args:
         names: The model's concepts.
-        exclusive: Whether turning a concept on turns the others off.
-        strength: Each concept's strength when "on".
+        exclusive: Whether turning a concept on sets the others to 0.
+        switches: The `(2, concepts)` rule of "on", and that of "off".
         kept: 0 for each removed concept, and 1 for the others.
     """
     if isinstance(intervene, Tensor):
@@ -57,12 +65,12 @@ def build_rule(
                 f"An `intervene` tensor must have the shape (batch, concepts) = ({batch_size}, {len(names)}), "
                 f"got {tuple(intervene.shape)}."
             )
-        rule = rule_from_values(intervene.to(strength))
+        rule = rule_from_values(intervene.to(kept))
     else:
         parsed = [_parse_row(row, names, exclusive) for row in _rows(intervene, batch_size)]
-        values = torch.tensor([values for values, _ in parsed]).to(strength)
-        turned_on = torch.tensor([turned_on for _, turned_on in parsed], device=strength.device)
-        rule = torch.where(turned_on[:, None], torch.stack([strength, 1 - strength]), rule_from_values(values))
+        rule = rule_from_values(torch.tensor([values for values, _ in parsed]).to(kept))
+        switched = torch.tensor([switched for _, switched in parsed], device=kept.device)[:, None]
+        rule = torch.where(switched > 0, switches[0], torch.where(switched < 0, switches[1], rule))
     if not torch.compiler.is_compiling():
         _check_values(rule[:, 0], names, kept)
     return rule.expand(batch_size, -1, -1)
@@ -93,22 +101,22 @@ def _rows(intervene: Intervention, batch_size: int) -> list[RowIntervention]:
     return rows
 
 
-def _parse_row(row: RowIntervention, names: Sequence[str], exclusive: bool) -> tuple[list[float], list[bool]]:
-    """Return each concept's fixed value (NaN for none), and whether it is turned on."""
-    values, turned_on = [math.nan] * len(names), [False] * len(names)
+def _parse_row(row: RowIntervention, names: Sequence[str], exclusive: bool) -> tuple[list[float], list[int]]:
+    """Return each concept's fixed value (NaN for none), and 1 where it is turned on, -1 where off, else 0."""
+    values, switched = [math.nan] * len(names), [0] * len(names)
     for name, value in row.items():
         index = concept_index(name, names)
         if isinstance(value, Tensor) and value.numel() == 1:
             value = value.item()
         if isinstance(value, str) and value.lower() in ("on", "off"):
-            values[index], turned_on[index] = 0.0, value.lower() == "on"
+            switched[index] = 1 if value.lower() == "on" else -1
         elif isinstance(value, Real) and not math.isnan(value):
             values[index] = float(value)
         else:
             raise ValueError(f"The value for the concept {name!r} must be a number, 'on' or 'off', got {value!r}.")
-    if exclusive and any(turned_on):
+    if exclusive and 1 in switched:
         values = [0.0 if math.isnan(value) else value for value in values]
-    return values, turned_on
+    return values, switched
 
 
 def _check_values(offset: Tensor, names: Sequence[str], kept: Tensor) -> None:

@@ -13,7 +13,12 @@ from .tokenization import enable_padding, find_tokenizer
 
 class CBLLMPreTrainedModel(ConceptPreTrainedModel):
     config: CBLLMConfig
-    _no_split_modules = ["ClassifierBottleneck", "PublishedBottleneck", "CausalLMBottleneck"]
+    _no_split_modules = [
+        "ClassifierBottleneck",
+        "PublishedBottleneck",
+        "CausalLMBottleneck",
+        "PublishedLanguageBottleneck",
+    ]
 
     def get_input_embeddings(self) -> nn.Module:
         return self.base_model.backbone.get_input_embeddings()

@@ -14,8 +14,6 @@ from transformers import (
     Cache,
     GenerationConfig,
     GenerationMixin,
-    PreTrainedConfig,
-    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 from transformers.modeling_utils import slice_logits_to_keep
@@ -25,18 +23,17 @@ from transformers.utils.deprecation import deprecate_kwarg
 from .backbone import (
     BackboneLike,
     UnsupportedBackboneError,
-    evaluating,
     leading_padding,
     load_backbone,
     text_model,
-    trial_run,
     without_pooler,
 )
-from .causal_lm_bottleneck import CausalLMBottleneck
+from .causal_lm_bottleneck import language_bottleneck
 from .concept import ConceptsLike, parse_concepts
 from .configuration_cbllm import CBLLMCausalLMConfig
 from .intervention import Intervention
 from .modeling_cbllm import CBLLMPreTrainedModel, CBLLMTaskModel
+from .pretrained_head import check_same_predictions, rescale_like_backbone
 from .tokenization import enable_generation, find_tokenizer
 
 
@@ -66,6 +63,9 @@ class CBLLMCausalLMOutput(ModelOutput):
         loss: The token cross-entropy, if `labels` were given.
         concepts: `(batch, tokens, concepts)`, after any intervention.
         predicted_concepts: What the model itself read, at each token, of the text up to there.
+        text_concepts: `(batch, concepts)`: its reading of each whole text, or of the tokens that have `labels`. None
+            when the call continues a cache, which holds no earlier readings.
+        concept_logits: The concept layer's output, before removals and the softmax or sigmoid.
         loss_terms: The other terms, unweighted and by name, if `concept_labels` were given.
     """
 
@@ -76,6 +76,8 @@ class CBLLMCausalLMOutput(ModelOutput):
     attentions: tuple[Tensor, ...] | None = None
     concepts: Tensor | None = None
     predicted_concepts: Tensor | None = None
+    text_concepts: Tensor | None = None
+    concept_logits: Tensor | None = None
     loss_terms: dict[str, Tensor] | None = None
 
 
@@ -90,7 +92,7 @@ class CBLLMModel(CBLLMPreTrainedModel):
     def __init__(self, config: CBLLMCausalLMConfig) -> None:
         super().__init__(config)
         self.backbone = without_pooler(AutoModel.from_config(config.text_config))
-        self.cb_bottleneck = CausalLMBottleneck(config)
+        self.cb_bottleneck = language_bottleneck(config)
         self.post_init()
 
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -157,7 +159,7 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
     def __init__(self, config: CBLLMCausalLMConfig) -> None:
         super().__init__(config)
         self.model = CBLLMModel(config)
-        self.lm_head = nn.Linear(self.bottleneck.up.out_features, config.text_config.vocab_size, config.lm_head_bias)
+        self.lm_head = nn.Linear(self.bottleneck.output_size, config.text_config.vocab_size, config.lm_head_bias)
         # Where the embeddings sit depends on the family.
         embeddings = self.get_input_embeddings()
         path = next(name for name, module in self.named_modules() if module is embeddings)
@@ -179,7 +181,8 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
             backbone: A Hub name, a folder, or a loaded model, whose weights are then shared and not copied.
             concepts: A `ConceptSet`, or the list or mapping that would build one.
             processing_class: The tokenizer to save with the model; by default the backbone's.
-            **kwargs: Fields of the config, such as `exclusive`. The rest go to the backbone's `from_pretrained`.
+            **kwargs: Fields of the config, such as `exclusive` and `recipe`. The rest go to the backbone's
+                `from_pretrained`.
         """
         config_kwargs, loader_kwargs = cls._split_keywords(parse_concepts(concepts), kwargs)
         stock = load_backbone(backbone, AutoModelForCausalLM, loader_kwargs)
@@ -196,10 +199,14 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
             "lm_head_bias": head.bias is not None,
             "tie_word_embeddings": head.weight is decoder.get_input_embeddings().weight,
         }
-        model = cls._around(stock, decoder, config_kwargs)
+        model = cls._around(stock, decoder, config_kwargs | {"recipe": "default"})
         model.lm_head = head
         model.generation_config = copy.deepcopy(stock.generation_config)
-        _check_same_predictions(model, stock)
+        check_same_predictions(model, stock)
+        if config_kwargs.get("recipe", "default") != "default":
+            model = cls._around(stock, decoder, config_kwargs | {"lm_head_bias": True, "tie_word_embeddings": False})
+            model.lm_head = nn.Linear(model.bottleneck.output_size, head.out_features).to(head.weight)
+            model.generation_config = copy.deepcopy(stock.generation_config)
         if processing_class is None:
             processing_class = find_tokenizer(stock.name_or_path, stock.config, loader_kwargs)
         model.set_processing_class(processing_class)
@@ -254,9 +261,12 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
             **kwargs,
         )
         logits = self.lm_head(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
-        logits = _rescale_like_backbone(logits, self.config.text_config)
+        logits = rescale_like_backbone(logits, self.config.text_config)
 
-        loss = loss_terms = None
+        loss = loss_terms = text_concepts = None
+        if cache is None:
+            in_text = text_positions(outputs.concept_logits, attention_mask, labels)
+            text_concepts = self.bottleneck.read_text(outputs.concept_logits, in_text)
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
         if concept_labels is not None:
@@ -273,6 +283,8 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
             attentions=outputs.attentions,
             concepts=outputs.concepts,
             predicted_concepts=outputs.predicted_concepts,
+            text_concepts=text_concepts,
+            concept_logits=outputs.concept_logits,
             loss_terms=loss_terms,
         )
 
@@ -307,55 +319,17 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
         return super().generate_batch(*args, **kwargs)
 
 
-def supervised_positions(states: Tensor, attention_mask: Tensor | None, labels: Tensor | None) -> Tensor:
-    """The `(batch, tokens)` mask of where concepts are learned: wherever the next token is, or else at every token."""
+def text_positions(states: Tensor, attention_mask: Tensor | None, labels: Tensor | None) -> Tensor:
+    """The `(batch, tokens)` mask of the tokens that are neither padding nor without a label."""
     mask = torch.ones(states.shape[:2], dtype=torch.bool, device=states.device)
-    if attention_mask is not None and attention_mask.ndim == 2:
+    if isinstance(attention_mask, Tensor) and attention_mask.ndim == 2:
         mask = mask & attention_mask[:, -mask.shape[1] :].to(mask)
-    if labels is not None:
-        mask = mask & F.pad(labels[:, 1:] != -100, (0, 1)).to(mask)
-    return mask
+    return mask if labels is None else mask & (labels != -100).to(mask)
 
 
-def _rescale_like_backbone(logits: Tensor, config: PreTrainedConfig) -> Tensor:
-    """What some families do after their head. TRL does it too, which is why it is not in the base model."""
-    for name in ("logit_scale", "output_multiplier", "lm_head_multiplier"):
-        if (factor := getattr(config, name, None)) is not None:
-            logits = logits * factor
-    if (divisor := getattr(config, "logits_scaling", None)) is not None:
-        logits = logits / divisor
-    if (cap := getattr(config, "final_logit_softcapping", None)) is not None:
-        logits = torch.tanh(logits / cap) * cap
-    return logits
-
-
-def _check_same_predictions(model: CBLLMForCausalLM, stock: PreTrainedModel) -> None:
-    def same(ours: Tensor, theirs: Tensor) -> bool:
-        tolerance = max(1e-4, 4 * torch.finfo(stock.dtype).eps) * float(theirs.abs().max())
-        return ours.shape == theirs.shape and float((ours.to(theirs) - theirs).abs().max()) <= tolerance
-
-    with trial_run(stock) as input_ids, evaluating(model):
-        logits = model(input_ids, use_cache=False).logits
-        if not same(logits, stock(input_ids, return_dict=True).logits):
-            raise UnsupportedBackboneError(stock.config, "its head does more than project the last hidden state")
-        if not same(logits[0, :-1], logits[1, :-1]):
-            raise UnsupportedBackboneError(stock.config, "it is not causal: its predictions depend on later tokens")
-
-        settings = GenerationConfig(
-            max_new_tokens=2,
-            do_sample=False,
-            num_beams=1,
-            num_return_sequences=1,
-            pad_token_id=0,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        ours, theirs = (
-            each.generate(input_ids, settings, attention_mask=torch.ones_like(input_ids)).logits[-1]
-            for each in (model, stock)
-        )
-        if not same(ours, theirs):
-            raise UnsupportedBackboneError(stock.config, "it needs generation code of its own")
+def supervised_positions(states: Tensor, attention_mask: Tensor | None, labels: Tensor | None) -> Tensor:
+    """Where concepts are learned: wherever the next token is, or else at every token."""
+    return text_positions(states, attention_mask, None if labels is None else F.pad(labels[:, 1:], (0, 1), value=-100))
 
 
 __all__ = ["CBLLMForCausalLM", "CBLLMModel"]

@@ -33,6 +33,7 @@ class CBTrainingArguments(TrainingArguments):
     image_column: str = _argument("image", "The column of pictures.")
     label_column: str = _argument("label", "The column of classes or, for a language model, of concepts.")
     max_length: int | None = _argument(None, "Cut texts to this many tokens: the model's saved length, else 512.")
+    split_long_texts: bool = _argument(True, "Language model: train on all of a longer text, in several rows.")
 
     # Losses
     bottleneck_learning_rate: float = _argument(1e-2, "The learning rate of the new layers.")
@@ -57,7 +58,8 @@ class CBTrainingArguments(TrainingArguments):
     eraser_fits: int = _argument(5, "Language model: how often to fit the eraser, from start to end. 0 turns it off.")
     eraser_rows: int = _argument(2000, "Language model: the rows of the eraser's last fit. Others read a quarter.")
     calibration_samples: int = _argument(
-        32, "Language model: the texts sampled per concept and strength to calibrate 'on'. 0 turns it off."
+        32,
+        "Language model: the texts sampled per concept and strength to calibrate steering. 0 turns it off.",
     )
 
     def __post_init__(self) -> None:

@@ -1,6 +1,6 @@
 """Fitting the language model's eraser: least-squares concept erasure (LEACE; Belrose et al., 2023)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -33,16 +33,23 @@ def solve_eraser(covariance: Tensor, cross_covariance: Tensor, rank: int) -> tup
     return torch.linalg.solve_triangular(root.T, basis, upper=True).T, (root @ basis).T
 
 
-def fit_eraser(
-    model: PreTrainedModel, batches: Iterable[dict[str, Tensor]], prior: Tensor, erase: bool = True
-) -> Moments:
+def fit_standardisation(model: PreTrainedModel, batches: Iterable[dict[str, Tensor]]) -> None:
+    """For a model without an eraser, whose first fit would do this."""
+    with evaluating(model):
+        moments = Moments(model.config.state_size, model.bottleneck.kept.device)
+        for _, states, mask in _token_states(model, batches):
+            moments.add(states[mask])
+        _check_moments(moments)
+        fix_standardisation(model.bottleneck, moments.mean, moments.covariance.diag())
+
+
+def fit_eraser(model: PreTrainedModel, batches: Iterable[dict[str, Tensor]], prior: Tensor) -> Moments:
     """Fit the eraser on the token states of `batches`, and return the moments that it was fitted from.
 
     The first fit also fixes the standardisation, and starts `up` so that the true concepts put back what is erased.
 
     Args:
         prior: Each concept's mean label, which stands in for an unknown one and so adds no covariance.
-        erase: False to fix the standardisation alone.
     """
     bottleneck, width = model.bottleneck, model.config.state_size
     with evaluating(model):
@@ -54,8 +61,6 @@ def fit_eraser(
         is_first = not bottleneck.fitted
         if is_first:
             fix_standardisation(bottleneck, state_mean, covariance.diag())
-        if not erase:
-            return moments
         probes, directions = solve_eraser(covariance, cross_covariance, model.config.eraser_rank)
         bottleneck.eraser.mean.copy_(state_mean)
         bottleneck.eraser.probes.copy_(probes)
@@ -73,17 +78,28 @@ def _token_moments(model: PreTrainedModel, batches: Iterable[dict[str, Tensor]],
     """The joint moments of the eraser's input and the concept labels."""
     bottleneck = model.bottleneck
     moments = Moments(model.config.state_size + model.config.num_concepts, bottleneck.kept.device)
-    for batch in batches:
-        outputs = model.model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False)
-        states = bottleneck.with_low_rank(outputs.backbone_state.to(bottleneck.state_mean))
+    for batch, states, mask in _token_states(model, batches):
         targets, known = known_targets(batch["concept_labels"].to(states), model.config.exclusive)
         labels = torch.where(known, targets, prior.to(states))[:, None].expand(-1, states.shape[1], -1)
+        moments.add(torch.cat([bottleneck.with_low_rank(states[mask]), labels[mask]], dim=1))
+    _check_moments(moments)
+    return moments
+
+
+def _token_states(
+    model: PreTrainedModel, batches: Iterable[dict[str, Tensor]]
+) -> Iterator[tuple[dict[str, Tensor], Tensor, Tensor]]:
+    """Each batch, the backbone's states, and the mask of those that count."""
+    for batch in batches:
+        outputs = model.model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False)
+        states = outputs.backbone_state.to(model.bottleneck.state_mean)
         # The first token's state is an outlier in most models, and says nothing about the text.
         is_later = batch["attention_mask"].cumsum(1).to(states.device) > 1
-        mask = supervised_positions(states, batch["attention_mask"], batch.get("labels")) & is_later
-        moments.add(torch.cat([states[mask], labels[mask]], dim=1))
+        yield batch, states, supervised_positions(states, batch["attention_mask"], batch.get("labels")) & is_later
+
+
+def _check_moments(moments: Moments) -> None:
     if not moments.count:
         raise ValueError("The texts are too short to fit the eraser: none has a token between its first and its last.")
     if not moments.mean.isfinite().all():
         raise ValueError("The model's states are not finite, so its eraser cannot be fitted. Did training diverge?")
-    return moments

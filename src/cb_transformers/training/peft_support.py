@@ -17,15 +17,24 @@ def task_model(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
+def new_modules(model: PreTrainedModel | PeftModel) -> list[str]:
+    """Those that have no pretrained weights, and so train in full beside an adapter."""
+    has_new_head = model.config.recipe == "published" and hasattr(model, "lm_head")
+    return [BOTTLENECK, "lm_head"] if has_new_head else [BOTTLENECK]
+
+
 def with_adapter(model: PreTrainedModel | PeftModel, peft_config: PeftConfig | None) -> PreTrainedModel | PeftModel:
     """Apply `peft_config` if there is one, by default to all the backbone's linear layers, and check the result."""
     keep_trainable(model)
     has_adapter = hasattr(model, "peft_config")
     if peft_config is None:
-        if has_adapter and not (isinstance(model, PeftModel) and isinstance(model.bottleneck, ModulesToSaveWrapper)):
+        saved = {
+            name.rpartition(".")[2] for name, each in model.named_modules() if isinstance(each, ModulesToSaveWrapper)
+        }
+        if has_adapter and not (isinstance(model, PeftModel) and saved.issuperset(new_modules(model))):
             raise ValueError(
                 "This model has an adapter with which the bottleneck would be lost. Pass a plain model and "
-                f"`peft_config=`, or a `PeftModel` made with `modules_to_save=[{BOTTLENECK!r}]`."
+                f"`peft_config=`, or a `PeftModel` made with `modules_to_save={new_modules(model)}`."
             )
         return model
     if has_adapter:
@@ -34,7 +43,7 @@ def with_adapter(model: PreTrainedModel | PeftModel, peft_config: PeftConfig | N
         raise ValueError(f"{type(peft_config).__name__} adds tokens that cannot be merged into the model. Use LoRA.")
 
     peft_config = copy.deepcopy(peft_config)
-    peft_config.modules_to_save = list(dict.fromkeys([*(peft_config.modules_to_save or []), BOTTLENECK]))
+    peft_config.modules_to_save = list(dict.fromkeys([*(peft_config.modules_to_save or []), *new_modules(model)]))
     if peft_config.target_modules is None and not getattr(peft_config, "target_parameters", None):
         peft_config.target_modules = "all-linear"
         peft_config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())

@@ -13,43 +13,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 from transformers.utils import logging
 
 from ..data.columns import read_texts, require_dataset
-from ..data.tokens import encode_texts, token_limit
+from ..data.tokens import encode_texts
 
 logger = logging.get_logger(f"transformers.{__name__}")
 
-DEFAULT_MAX_LENGTH = 512
 TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
 
 
-def choose_tokenizer(
-    model: PreTrainedModel, processing_class: PreTrainedTokenizerBase | None
-) -> PreTrainedTokenizerBase:
-    tokenizer = model.processing_class if processing_class is None else processing_class
-    if tokenizer is None:
-        raise ValueError("The model came without a tokenizer. Pass one as `processing_class`.")
-    return tokenizer
-
-
-def choose_max_length(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, requested: int | None = None) -> int:
-    limit = token_limit(model, tokenizer)
-    if requested is not None and requested > limit:
-        raise ValueError(f"`max_length` is {requested}, but the backbone reads at most {limit} tokens.")
-    if requested is not None and requested <= tokenizer.num_special_tokens_to_add():
-        raise ValueError(f"`max_length` is {requested}, which leaves no room beside the special tokens.")
-    return requested or model.config.max_seq_length or min(limit, DEFAULT_MAX_LENGTH)
-
-
-def tokenize(
-    data: Dataset, tokenizer: PreTrainedTokenizerBase, text_column: str, max_length: int, *, mark_end: bool = False
-) -> Dataset:
-    """Return the token columns alone. Data that has `input_ids` is taken as it is.
-
-    With `mark_end`, a text that fits is followed by the end token, so that a language model learns to stop.
-    """
+def tokenize(data: Dataset, tokenizer: PreTrainedTokenizerBase, text_column: str, max_length: int) -> Dataset:
+    """Return the token columns alone. Data that has `input_ids` is taken as it is."""
     require_dataset(data)
     if "input_ids" in data.column_names:
         return data.with_format(None).select_columns([name for name in TOKEN_COLUMNS if name in data.column_names])
@@ -57,9 +33,6 @@ def tokenize(
 
     def encode(texts: list[str]) -> dict[str, list[Any]]:
         rows, cut = encode_texts(tokenizer, texts, max_length)
-        end = tokenizer.eos_token_id if mark_end else None
-        if end is not None:
-            rows = [[*ids, end] if len(ids) < max_length and (len(ids) < 2 or ids[-1] != end) else ids for ids in rows]
         return {"input_ids": rows, "cut": cut}
 
     texts = data.with_format(None).select_columns([text_column])

@@ -1,4 +1,4 @@
-"""How the command line trains a classifier, given only the number of rows."""
+"""How the command line trains a text model, given only the number of rows."""
 
 import math
 from typing import Any
@@ -19,6 +19,11 @@ def default_schedule(rows: int, device: torch.device, epochs: float | None = Non
         "train_sampling_strategy": "group_by_length",
         "bf16": has_fast_bfloat16(device),
     } | device_settings(device)
+
+
+def language_schedule(rows: int, device: torch.device, epochs: float | None = None) -> dict[str, Any]:
+    """The same with one epoch, or as many as make 100 steps, up to 3. More would learn the texts by heart."""
+    return default_schedule(rows, device, epochs or min(3, math.ceil(100 / math.ceil(rows / BATCH_SIZE))))
 
 
 def device_settings(device: torch.device) -> dict[str, Any]:

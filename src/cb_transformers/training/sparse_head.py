@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
+from ..data.tokens import choose_max_length, choose_tokenizer
 from ..models.backbone import evaluating
 from ..models.configuration_cbllm import CBLLMSequenceClassificationConfig
 from ..models.configuration_viral import VIRALConfig
@@ -21,8 +22,6 @@ from .peft_support import task_model
 from .picture_rows import EMBEDS, embeddings
 from .rows import (
     Collator,
-    choose_max_length,
-    choose_tokenizer,
     column_tensor,
     sample_rows,
     sorted_batches,

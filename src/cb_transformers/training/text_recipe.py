@@ -6,9 +6,10 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..data.tokens import choose_max_length, choose_tokenizer
 from .arguments import CBTrainingArguments
 from .recipe import Recipe
-from .rows import Collator, choose_max_length, choose_tokenizer, sample_rows, sorted_batches
+from .rows import Collator, sample_rows, sorted_batches
 
 
 class TextRecipe(Recipe):

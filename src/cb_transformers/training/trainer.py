@@ -15,7 +15,7 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState
 
 from ..models import CBLLMCausalLMConfig, CBLLMSequenceClassificationConfig, VIRALConfig
 from .arguments import CBTrainingArguments
-from .causal_lm_recipe import CausalLMRecipe
+from .causal_lm_recipe import CausalLMRecipe, PublishedLanguageRecipe
 from .classifier_recipe import ClassifierRecipe
 from .peft_support import BOTTLENECK, merged, task_model, with_adapter
 from .published_recipe import PublishedRecipe
@@ -26,6 +26,7 @@ RECIPES: dict[tuple[str, str], type[Recipe]] = {
     (CBLLMSequenceClassificationConfig.model_type, "default"): ClassifierRecipe,
     (CBLLMSequenceClassificationConfig.model_type, "published"): PublishedRecipe,
     (CBLLMCausalLMConfig.model_type, "default"): CausalLMRecipe,
+    (CBLLMCausalLMConfig.model_type, "published"): PublishedLanguageRecipe,
     (VIRALConfig.model_type, "default"): VIRALRecipe,
     (VIRALConfig.model_type, "published"): PrintedRecipe,
 }
@@ -48,7 +49,7 @@ class CBTrainer(Trainer):
     Args:
         model: A model from `from_backbone` or `from_pretrained`.
         args: `CBTrainingArguments`. The trainer keeps a copy in `trainer.args`, with the defaults filled in.
-        train_dataset: A `datasets.Dataset` of texts (or `input_ids`) or pictures, labels and concept labels.
+        train_dataset: A `datasets.Dataset` of texts, chats, `input_ids` or pictures, with labels and concept labels.
         processing_class: The tokenizer or image processor; by default the model's. A tokenizer is changed as
             `set_processing_class` describes.
         peft_config: Train with this adapter, such as `LoraConfig(r=16)`. The bottleneck always trains in full.

@@ -1,0 +1,145 @@
+"""Generating a piece of text at a time, with the concepts that the model read there."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from tokenizers.decoders import DecodeStream
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
+
+from ..data.chats import as_messages, encode_prompt
+from ..data.tokens import choose_tokenizer, token_limit
+from ..models import CBLLMCausalLMConfig
+from ..models.intervention import Intervention
+
+Prompt = str | Sequence[Mapping[str, Any]]
+
+DEFAULT_NEW_TOKENS = 64
+# Each of these settles several tokens at once, or takes some back.
+NOT_ONE_AT_A_TIME = ("num_beams", "num_return_sequences", "assistant_model", "prompt_lookup_num_tokens")
+
+
+@dataclass
+class Step:
+    """
+    Args:
+        text: The new text, of one token or of the few that make up a character.
+        concepts: What the model itself reads of the text up to and including this piece, by name.
+    """
+
+    text: str
+    concepts: dict[str, float]
+    token_ids: list[int]
+
+
+def stream(
+    model: PreTrainedModel,
+    prompt: Prompt = "",
+    *,
+    processing_class: PreTrainedTokenizerBase | None = None,
+    intervene: Intervention | None = None,
+    **generate_kwargs: Any,
+) -> Iterator[Step]:
+    """Continue `prompt`, and yield each piece of text as it comes. Leaving the loop stops the generation.
+
+    Args:
+        prompt: A text or a list of messages. For a model that trained on chats, a text is the user's message.
+        **generate_kwargs: As in `generate`. Unless a length is set, there are up to 64 new tokens.
+    """
+    if model.config.model_type != CBLLMCausalLMConfig.model_type:
+        raise TypeError(f"`stream` needs a concept bottleneck language model, got {type(model).__name__}.")
+    config = generate_kwargs.get("generation_config") or model.generation_config
+    for name in NOT_ONE_AT_A_TIME:
+        value = generate_kwargs.get(name, getattr(config, name, None))
+        if value is not None and not (name.startswith("num_") and value == 1):
+            raise ValueError(f"`stream` writes one text, a token at a time, so it cannot use `{name}`.")
+    tokenizer = choose_tokenizer(model, processing_class)
+    ids = prompt_tokens(model, tokenizer, prompt)
+    if (room := token_limit(model, tokenizer) - len(ids)) < 1:
+        raise ValueError(f"The prompt has {len(ids):,} tokens, and the model reads at most {len(ids) + room:,}.")
+    if "max_length" not in generate_kwargs:
+        wanted = generate_kwargs.get("max_new_tokens") or config.max_new_tokens or DEFAULT_NEW_TOKENS
+        generate_kwargs["max_new_tokens"] = min(wanted, room)
+    if intervene is not None:
+        model.bottleneck.rule(intervene, 1, model.config.concept_names)  # refuses a bad one now, and not in the loop
+    readings = _read_tokens(model, ids, generate_kwargs | {"intervene": intervene})
+    return _steps(readings, tokenizer, ids, model.config.concept_names)
+
+
+def prompt_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> list[int]:
+    if isinstance(prompt, str) and not model.config.trained_on_chats:
+        ids = tokenizer(prompt, verbose=False)["input_ids"]
+        start = model.generation_config.bos_token_id  # which a fresh copy of the backbone's tokenizer may not add
+        return ids if start is None or ids[:1] == [start] else [start, *ids]
+    try:
+        return encode_prompt(tokenizer, as_messages(prompt, "user"))
+    except ValueError as error:
+        raise ValueError(f"Cannot encode the prompt: {error}") from error
+
+
+def _steps(
+    readings: Iterator[tuple[int, Tensor]], tokenizer: PreTrainedTokenizerBase, prompt: list[int], names: list[str]
+) -> Iterator[Step]:
+    decoder, pending = DecodeStream(prompt, skip_special_tokens=True), []
+    for token, reading in readings:
+        pending.append(token)
+        if text := decoder.step(tokenizer.backend_tokenizer, token):
+            yield Step(text, dict(zip(names, reading.tolist(), strict=True)), pending)
+            pending = []
+
+
+def _read_tokens(model: PreTrainedModel, prompt: list[int], settings: dict[str, Any]) -> Iterator[tuple[int, Tensor]]:
+    """Each new token with the reading at it. `generate` does not yield, so it runs in a thread."""
+    listener = _Listener(len(prompt))
+    criteria = StoppingCriteriaList([*(settings.pop("stopping_criteria", None) or ()), listener])
+
+    @torch.no_grad()
+    def write() -> None:
+        listener.thread, ids = threading.current_thread(), torch.tensor([prompt], device=model.device)
+        try:
+            with model.get_submodule(_base_path(model)).register_forward_hook(listener.hear):
+                out = model.generate(ids, attention_mask=torch.ones_like(ids), stopping_criteria=criteria, **settings)
+                if not listener.stopped:  # `generate` never reads its last token
+                    ids = getattr(out, "sequences", out)
+                    model(ids, attention_mask=torch.ones_like(ids), use_cache=False, logits_to_keep=1)
+                    listener.queue.put((int(ids[0, -1]), listener.reading))
+        finally:
+            listener.queue.put(None)
+
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(write)
+        try:
+            yield from iter(listener.queue.get, None)
+        finally:
+            listener.stopped = True
+        writing.result()
+
+
+def _base_path(model: PreTrainedModel) -> str:
+    """Where the backbone and the bottleneck sit, also under PEFT."""
+    return next(name for name, module in model.named_modules() if "cb_bottleneck" in dict(module.named_children()))
+
+
+class _Listener(StoppingCriteria):
+    """Hears the forward passes of its own thread. After each new token, it passes on the token before."""
+
+    reading: Tensor
+
+    def __init__(self, prompt_length: int) -> None:
+        self.prompt_length, self.stopped = prompt_length, False
+        self.thread: threading.Thread | None = None
+        self.queue: SimpleQueue[Any] = SimpleQueue()
+
+    def hear(self, module: Any, inputs: Any, output: Any) -> None:
+        if threading.current_thread() is self.thread:
+            self.reading = output.predicted_concepts[0, -1].clone()
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        if input_ids.shape[1] > self.prompt_length + 1:
+            self.queue.put((int(input_ids[0, -2]), self.reading))
+        return torch.full((1,), self.stopped, device=input_ids.device)
