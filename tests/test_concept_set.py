@@ -59,7 +59,7 @@ def test_files_as_people_save_them_give_the_same_concepts(name, content, tmp_pat
         ("c.yaml", b"bad: [a]\nbad: [b]", "'bad' appears twice"),
         ("c.yaml", b"slow\nloud", "Start each"),
         ("c.yaml", b"- note: it is slow", "note"),
-        ("c.json", b"[" * 100_000, "recursion"),
+        ("c.json", b"[" * 100_000, "nesting"),
     ],
     ids=lambda value: str(value)[:20],
 )

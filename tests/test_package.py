@@ -28,8 +28,8 @@ def test_importing_leaves_the_training_libraries_unloaded():
 @pytest.mark.parametrize(
     "path", sorted(Path(cbt.models.__file__).parent.glob("[a-z]*.py")), ids=lambda path: path.name
 )
-def test_the_code_saved_with_a_model_imports_only_its_siblings_torch_and_transformers(path):
-    allowed = {"torch", "transformers", *sys.stdlib_module_names}
+def test_the_code_saved_with_a_model_imports_only_its_siblings_and_what_transformers_needs(path):
+    allowed = {"torch", "transformers", "huggingface_hub", "safetensors", *sys.stdlib_module_names}
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.level:
             assert node.level == 1

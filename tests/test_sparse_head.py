@@ -5,7 +5,7 @@ from sklearn.linear_model import LogisticRegression
 from torch.testing import assert_close
 
 import cb_transformers as cbt
-from cb_transformers.training.elastic_net import solve_elastic_net, solve_with_limit
+from cb_transformers.training.elastic_net import solve_elastic_net, solve_with_limits
 
 from . import tiny
 
@@ -63,7 +63,7 @@ def test_a_limit_per_class_keeps_the_features_that_matter(multi_label):
     scores = (features - 0.5) @ true_weight.T + torch.randn(600, 3)
     labels, start = (scores > 0).float() if multi_label else scores.argmax(1), (torch.zeros(3, 12), torch.zeros(3))
     assert solve_elastic_net(features, labels, start, 1e-4)[0].count_nonzero(1).min() > 2
-    assert torch.equal(solve_with_limit(features, labels, start, 1e-4, per_class=2)[0] != 0, true_weight != 0)
+    assert torch.equal(solve_with_limits(features, labels, start, 1e-4, [2])[2][0] != 0, true_weight != 0)
 
 
 def test_the_limit_reaches_the_head_from_fit_head_and_from_the_trainer(tmp_path):

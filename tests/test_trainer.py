@@ -84,7 +84,7 @@ def test_every_family_trains_with_lora_and_saves_a_merged_model(build, make_data
     trainer.save_model()
     loaded = AutoModel.from_pretrained(tmp_path)
 
-    assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".safetensors", ".py"}
+    assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".safetensors", ".py", ".md"}
     assert not list(tmp_path.glob("adapter*"))
     assert loaded.bottleneck.fitted == 1
     assert_close(loaded.get_input_embeddings().weight, model.get_input_embeddings().weight)
@@ -187,7 +187,7 @@ def test_about_half_of_the_rows_are_fed_their_true_concepts_in_training_only(tmp
     trainer.train()
     trainer.evaluate()
     assert 0.35 < sum(fed[True]) / len(fed[True]) < 0.65
-    assert fed[False] == [False] * 12
+    assert fed[False] == [False] * 24
 
 
 @kinds
@@ -297,10 +297,10 @@ def test_a_tokenizer_that_pads_with_another_token_does_not_change_the_reloaded_m
     )
 
 
-def test_sharded_training_is_refused(tmp_path):
+def test_sharding_is_refused_in_one_process(tmp_path):
     args = tiny.arguments(tmp_path)
     args.fsdp = True
-    with pytest.raises(ValueError, match="FSDP"):
+    with pytest.raises(ValueError, match="several processes"):
         cbt.CBTrainer(tiny.classifier(), args)
 
 

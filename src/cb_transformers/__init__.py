@@ -14,7 +14,11 @@ from .models import (
 )
 
 if TYPE_CHECKING:
-    from .analysis.metrics import concept_agreement, concept_consistency
+    from .analysis.audit import audit
+    from .analysis.evaluate_metrics import load_metric
+    from .analysis.explaining import explain
+    from .analysis.overview import explain_model
+    from .analysis.pipelines import pipeline
     from .analysis.streaming import stream
     from .concepts.captions import Captioner
     from .concepts.chat import ChatModel
@@ -29,6 +33,15 @@ if TYPE_CHECKING:
     from .data.demo import load_demo_data
     from .data.loading import load_table
     from .data.picture_loading import load_pictures
+    from .metrics import (
+        accuracy,
+        calibration_error,
+        compute_metrics,
+        concept_agreement,
+        concept_auc,
+        concept_consistency,
+        macro_f1,
+    )
     from .training.arguments import CBTrainingArguments
     from .training.sparse_head import fit_head
     from .training.trainer import CBTrainer
@@ -51,14 +64,24 @@ __all__ = [
     "EntailmentScorer",
     "VIRALConfig",
     "VIRALForImageClassification",
+    "accuracy",
+    "audit",
+    "calibration_error",
+    "compute_metrics",
     "concept_agreement",
+    "concept_auc",
     "concept_consistency",
     "embed_pictures",
+    "explain",
+    "explain_model",
     "fit_head",
     "load_archive",
     "load_demo_data",
+    "load_metric",
     "load_pictures",
     "load_table",
+    "macro_f1",
+    "pipeline",
     "propose_concepts",
     "score_concepts",
     "select_rationales",
@@ -75,14 +98,24 @@ _LAZY_MODULES = {
     "ConceptSet": ".concepts.concept_set",
     "CosineScorer": ".concepts.scorers",
     "EntailmentScorer": ".concepts.scorers",
-    "concept_agreement": ".analysis.metrics",
-    "concept_consistency": ".analysis.metrics",
+    "accuracy": ".metrics",
+    "audit": ".analysis.audit",
+    "calibration_error": ".metrics",
+    "compute_metrics": ".metrics",
+    "concept_agreement": ".metrics",
+    "concept_auc": ".metrics",
+    "concept_consistency": ".metrics",
     "embed_pictures": ".concepts.picture_embeddings",
+    "explain": ".analysis.explaining",
+    "explain_model": ".analysis.overview",
     "fit_head": ".training.sparse_head",
     "load_archive": ".data.archives",
     "load_demo_data": ".data.demo",
+    "load_metric": ".analysis.evaluate_metrics",
     "load_pictures": ".data.picture_loading",
     "load_table": ".data.loading",
+    "macro_f1": ".metrics",
+    "pipeline": ".analysis.pipelines",
     "propose_concepts": ".concepts.proposing",
     "score_concepts": ".concepts.scoring",
     "select_rationales": ".concepts.rationales",

@@ -1,23 +1,32 @@
 """A classifier's decisions, each with the concepts that add up to it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
-from ..data.tokens import choose_max_length, choose_tokenizer, encode_texts
-from ..models.backbone import evaluating
-from ..models.intervention import RowIntervention
-from ..training.rows import Collator
+from ..models.concept import closest_names
+from ..models.intervention import Intervention, apply_rule
+from .flips import Changes, Floats, make_win, overturn
+from .pages import Bar, Block, Cell, Heading, Marked, Paragraph, Picture, Showable, Table, shortened
+from .reading import Reading
 
-# Texts are sorted by length within runs of this many, so that the first decisions come soon.
-SORTED_RUN = 2048
-BATCH_TOKENS = 4096
+SHOWN_CHARACTERS = 3000
+UNSUPERVISED = "This model was trained without concept labels, so the names of its concepts mean nothing."
+
+
+@dataclass
+class Word:
+    """`score` is what the word, at `start:end` in the text, adds to a concept's logit."""
+
+    text: str
+    start: int
+    end: int
+    score: float
 
 
 @dataclass
@@ -25,15 +34,28 @@ class Contribution:
     name: str
     activation: float
     contribution: float
+    words: list[Word] | None = None
 
 
 @dataclass
-class Decision:
-    """`logit = bias + the listed contributions + remainder`, all for `label`, the likeliest one.
+class Flip:
+    """With `intervene` set, the model answers `label`. In a multi-label model, `label` comes or goes."""
+
+    label: str
+    intervene: dict[str, float]
+
+
+@dataclass(repr=False)
+class Explanation(Showable):
+    """`logit = bias + the listed contributions + remainder`, all for `label`, or for `label` less `against`.
 
     Args:
+        score: The probability of `label`.
+        prediction: The likeliest label, if that is another.
         labels: In a multi-label model, all that pass their thresholds.
         truncated: Whether the end of a text was not read.
+        intervened: The concepts that were set, with their values.
+        flip: The fewest changes found that lead to another decision.
     """
 
     label: str
@@ -42,92 +64,167 @@ class Decision:
     bias: float
     concepts: list[Contribution]
     remainder: float
-    labels: list[str] | None
-    truncated: bool | None
-    intervened: dict[str, float] | None
-    removed: list[str] | None
+    against: str | None = None
+    prediction: str | None = None
+    labels: list[str] | None = None
+    truncated: bool | None = None
+    intervened: dict[str, float] | None = None
+    removed: list[str] | None = None
+    flip: Flip | None = None
+    warning: str | None = None
+    subject: str | Picture | None = field(default=None, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value is not None}
+        return {key: _plain(value) for key, value in vars(self).items() if value is not None and key != "subject"}
 
+    def blocks(self) -> list[Block]:
+        versus = f" rather than {self.against}" if self.against else ""
+        blocks: list[Block] = [Heading(f"{self.label} ({self.score:.1%}){versus}")]
+        if isinstance(self.subject, str):
+            blocks.append(self._marked(self.subject))
+        elif self.subject is not None:
+            blocks.append(self.subject)
+        warnings = [Paragraph(self.warning, warning=True)] if self.warning else []
+        return [*blocks, *warnings, self._table(), *map(Paragraph, self._notes())]
 
-def decide(
-    model: PreTrainedModel, texts: Sequence[str], intervene: RowIntervention | None = None, top: int = 5
-) -> Iterator[Decision]:
-    """Yield a decision per text, in order, listing the `top` concepts that count most for or against it."""
-    tokenizer = choose_tokenizer(model, None)
-    collator = Collator(tokenizer.pad_token_id)
-    max_length = model.config.tokens_read(choose_max_length(model, tokenizer))
-    with tqdm(total=len(texts), desc="Predicting", delay=2, leave=False) as bar:
-        for start in range(0, len(texts), SORTED_RUN):
-            tokens, cut = encode_texts(tokenizer, texts[start : start + SORTED_RUN], max_length)
-            decisions = {}
-            with evaluating(model):
-                for rows in _batches([len(ids) for ids in tokens]):
-                    batch = collator([{"input_ids": tokens[row]} for row in rows])
-                    out = model(**{name: ids.to(model.device) for name, ids in batch.items()}, intervene=intervene)
-                    for row, logits, concepts in zip(rows, out.logits, out.concepts, strict=True):
-                        decisions[row] = _decision(model, logits, concepts, cut[row], intervene, top)
-                    bar.update(len(rows))
-            yield from (decisions[row] for row in range(len(tokens)))
+    def _marked(self, text: str) -> Marked:
+        """The text, with the words of the concept that counts most."""
+        words = sorted((self.concepts[0].words if self.concepts else None) or [], key=lambda word: word.start)
+        pieces, done, heaviest = [], 0, max((word.score for word in words), default=1)
+        for word in words:
+            pieces += [(text[done : word.start], 0.0), (word.text, word.score / heaviest)]
+            done = word.end
+        return Marked([*pieces, (shortened(text[done:], max(1, SHOWN_CHARACTERS - done)), 0.0)])
 
-
-def decide_embedded(
-    model: PreTrainedModel, embeds: Tensor, intervene: RowIntervention | None = None, top: int = 5
-) -> list[Decision]:
-    """An image classifier's decision for each embedding."""
-    with evaluating(model.bottleneck):
-        out = model(image_embeds=embeds, intervene=intervene)
-        return [
-            _decision(model, logits, concepts, None, intervene, top)
-            for logits, concepts in zip(out.logits, out.concepts, strict=True)
+    def _table(self) -> Table:
+        scale = max(abs(value) for value in (self.bias, self.remainder, *(c.contribution for c in self.concepts)))
+        rows: list[list[Cell]] = [
+            [Bar(c.contribution, scale), c.name, f"{c.activation:.2f}", ", ".join(w.text for w in c.words or ())]
+            for c in sorted(self.concepts, key=lambda each: -each.contribution)
         ]
+        rows += [[Bar(self.remainder, scale), "the other concepts", "", ""], [Bar(self.bias, scale), "bias", "", ""]]
+        columns = 3 + any(each.words for each in self.concepts)
+        header = [f"logit {self.logit:+.2f}", "concept", "activation", "raised by"]
+        return Table(header[:columns], [row[:columns] for row in rows])
+
+    def _notes(self) -> Iterator[str]:
+        if self.prediction:
+            yield f"The likeliest label is {self.prediction}."
+        if self.labels is not None:
+            yield f"Labels: {'; '.join(self.labels) or 'none'}."
+        if self.flip:
+            outcome = "the answer becomes" if self.labels is None else "the model changes its mind about"
+            yield f"With {_settings(self.flip.intervene)}, {outcome} {self.flip.label}."
+        if self.intervened:
+            yield f"Set by you: {_settings(self.intervened)}."
+        if self.removed:
+            yield f"Removed: {', '.join(f'“{name}”' for name in self.removed)}."
+        if self.truncated:
+            yield "The end of the text was not read."
 
 
-def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
-    order = np.argsort(lengths, kind="stable")[::-1].tolist()
-    while order:
-        size = max(1, BATCH_TOKENS // max(1, lengths[order[0]]))
-        yield order[:size]
-        del order[:size]
+def _settings(values: dict[str, float]) -> str:
+    return " and ".join(f"“{name}” at {value:.3g}" for name, value in values.items())
 
 
-def _decision(
-    model: PreTrainedModel,
-    logits: Tensor,
-    concepts: Tensor,
-    cut: bool | None,
-    intervene: RowIntervention | None,
-    top: int,
-) -> Decision:
-    config, bottleneck, label = model.config, model.bottleneck, int(logits.argmax())
-    names, scores = config.concept_names, logits.sigmoid() if config.multi_label else logits.softmax(-1)
-    contributions = bottleneck.head.weight[label] * concepts
-    listed = contributions.abs().argsort(descending=True, stable=True)[: min(top, int(contributions.count_nonzero()))]
-    passed = None
-    if config.multi_label:
-        passed = [config.id2label[index] for index in torch.where(scores > bottleneck.thresholds)[0].tolist()]
-    return Decision(
-        label=config.id2label[label],
-        score=float(scores[label]),
-        logit=float(logits[label]),
-        bias=float(bottleneck.head.bias[label]),
-        concepts=[Contribution(names[i], float(concepts[i]), float(contributions[i])) for i in listed.tolist()],
-        remainder=float(contributions.index_fill(0, listed, 0).sum()),
-        labels=passed,
-        truncated=cut,
-        intervened={name: float(concepts[names.index(name)]) for name in intervene} if intervene else None,
-        removed=model.removed_concepts or None,
-    )
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, Contribution | Word | Flip):
+        return {key: _plain(each) for key, each in vars(value).items() if each is not None}
+    return dict(value) if isinstance(value, dict) else value
 
 
-def main_concepts(model: PreTrainedModel, top: int = 5) -> dict[str, list[tuple[str, float]]]:
-    """For each class, the concepts with the largest weights, those in its favour first."""
-    weights = (model.bottleneck.head.weight * model.bottleneck.kept).tolist()
-    return {
-        model.config.id2label[label]: sorted(
-            (pair for pair in zip(model.config.concept_names, row, strict=True) if pair[1]),
-            key=lambda pair: (pair[1] < 0, -abs(pair[1])),
-        )[:top]
-        for label, row in enumerate(weights)
-    }
+class Decider:
+    """Turns readings into explanations. The arguments are `explain`'s."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        top: int | None = 5,
+        label: str | int | None = None,
+        against: str | int | None = None,
+        flip: bool = True,
+    ) -> None:
+        if top is not None and top < 0:
+            raise ValueError(f"`top` must not be negative, got {top}.")
+        self.model, self.top, self.flip = model, top, flip
+        self.names, self.classes = model.config.concept_names, model.config.class_names
+        self.label, self.against = self._class_index(label), self._class_index(against)
+        if self.against is not None and self.against == self.label:
+            raise ValueError("`label` and `against` are the same class.")
+        bottleneck = model.bottleneck
+        self.weight, self.bias = _array(bottleneck.head.weight), _array(bottleneck.head.bias)
+        self.kept, self.removed = _array(bottleneck.kept) > 0, model.removed_concepts
+        self.thresholds = None if bottleneck.thresholds is None else _array(bottleneck.thresholds.logit(eps=1e-7))
+
+    def _class_index(self, label: str | int | None) -> int | None:
+        if label in self.classes:
+            return self.classes.index(label)
+        if label is None or (isinstance(label, int) and 0 <= label < len(self.classes)):
+            return label
+        raise ValueError(f"Unknown label {label!r}. {closest_names(label, self.classes)}")
+
+    def rule(self, intervene: Intervention | None, rows: int) -> Tensor:
+        return self.model.bottleneck.rule({} if intervene is None else intervene, rows, self.names)
+
+    def decide(self, reading: Reading, rule: Tensor) -> Iterator[Explanation]:
+        concepts = _array(apply_rule(reading.concepts, rule))
+        logits = concepts @ self.weight.T + self.bias
+        as_tensor = torch.from_numpy(logits)
+        scores = (as_tensor.softmax(-1) if self.thresholds is None else as_tensor.sigmoid()).numpy()
+        touched = np.broadcast_to(_array(rule[:, 1]) != 1, concepts.shape)
+        for row, values in enumerate(concepts):
+            explanation = self._explain(values, logits[row], scores[row])
+            explanation.truncated = reading.cut[row] if reading.cut else None
+            explanation.intervened = {self.names[i]: float(values[i]) for i in np.flatnonzero(touched[row])} or None
+            yield explanation
+
+    def _explain(self, concepts: Floats, logits: Floats, scores: Floats) -> Explanation:
+        best, runner_up = (int(index) for index in np.resize(np.argsort(-logits, kind="stable"), 2))
+        label = self.label if self.label is not None else runner_up if best == self.against else best
+        weight, bias = self.weight[label], self.bias[label]
+        if self.against is not None:
+            weight, bias = weight - self.weight[self.against], bias - self.bias[self.against]
+        parts = weight * concepts
+        order = np.argsort(-abs(parts), kind="stable")[: np.count_nonzero(parts)]
+        listed = order[: self.top].tolist()
+        passed = None if self.thresholds is None else np.flatnonzero(logits > self.thresholds)
+        return Explanation(
+            label=self.classes[label],
+            score=float(scores[label]),
+            logit=float(bias + parts.sum()),
+            bias=float(bias),
+            concepts=[Contribution(self.names[i], float(concepts[i]), float(parts[i])) for i in listed],
+            remainder=float(parts[order[len(listed) :]].sum()),
+            against=None if self.against is None else self.classes[self.against],
+            prediction=None if label == best else self.classes[best],
+            labels=None if passed is None else [self.classes[index] for index in passed],
+            removed=list(self.removed) or None,
+            flip=self._flip(concepts, logits, label, best) if self.flip else None,
+            warning=None if self.model.config.concepts_supervised else UNSUPERVISED,
+        )
+
+    def _flip(self, concepts: Floats, logits: Floats, label: int, best: int) -> Flip | None:
+        """Towards the label that was asked about, if it lost; else towards `against`; else towards any other."""
+        changes: Changes | None
+        target = label if label != best else self.against
+        if self.thresholds is not None:
+            lead = logits[[label]] - self.thresholds[label]
+            changes = overturn(np.where(lead > 0, 1, -1) * self.weight[[label]], abs(lead), concepts, self.kept)
+        elif target is not None:
+            changes = make_win(self.weight, self.bias, concepts, self.kept, target)
+        else:
+            rivals = np.arange(len(logits)) != best
+            directions = self.weight[best] - self.weight[rivals]
+            changes = overturn(directions, logits[best] - logits[rivals], concepts, self.kept)
+        if not changes:
+            return None
+        changed = concepts.copy()
+        changed[list(changes)] = list(changes.values())
+        outcome = label if self.thresholds is not None else int((self.weight @ changed + self.bias).argmax())
+        return Flip(self.classes[outcome], {self.names[index]: value for index, value in changes.items()})
+
+
+def _array(tensor: Tensor) -> Floats:
+    return tensor.detach().cpu().double().numpy()

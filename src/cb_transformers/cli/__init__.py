@@ -6,9 +6,12 @@ from typing import Annotated
 
 import typer
 
+from .audit import audit
 from .concepts import concepts
+from .edit import edit
 from .generate import generate
 from .predict import predict
+from .serve import serve
 from .train import train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -19,8 +22,9 @@ def main() -> None:
     """Concept bottleneck models as ordinary Hugging Face models."""
 
 
-for command in (concepts, train, predict, generate):
+for command in (concepts, train, predict, generate, edit, audit):
     app.command()(command)
+app.command("app")(serve)
 
 
 @app.command()

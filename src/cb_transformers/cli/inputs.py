@@ -1,13 +1,16 @@
-"""Reading the rows that `train` and `concepts` learn from, whether texts or pictures."""
+"""Reading the labelled rows of a command, whether texts or pictures."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from datasets import Dataset
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..analysis.reading import reads_pictures, writes_text
 from ..data.labelled import labelled_data
+from ..data.language_tables import language_data
 from ..data.picture_loading import read_data, with_attribute_labels
-from ..data.readers import TableFormat
+from ..data.readers import TableFormat, read_table
 from ..data.table import Table
 from .pictures import PictureFlags
 from .texts import TextFlags
@@ -48,6 +51,28 @@ def read_validation_rows(
             f"The training rows are {'pictures' if of_pictures else 'texts'}, and those of {source} are not."
         )
     return labelled_data(rows, form, classes=classes) if isinstance(rows, Table) else rows
+
+
+def read_model_rows(source: str, form: TableFormat, splits: Sequence[str], model: PreTrainedModel) -> Dataset:
+    """Labelled rows for a trained model, with any columns that are named after its concepts."""
+    config = model.config
+    if writes_text(model):
+        return language_data(read_table(source, form, splits), form, concepts=config.concept_names, all_listed=False)
+    rows = read_data(source, form, splits, classes=config.class_names)
+    if isinstance(rows, Table) == reads_pictures(model):
+        raise ValueError(
+            f"The model reads {'pictures' if reads_pictures(model) else 'texts'}, and {source} holds none."
+        )
+    if not isinstance(rows, Table):
+        return rows
+    form = replace(form, text_columns=form.text_columns or trained_columns(rows, config))
+    return labelled_data(rows, form, classes=config.class_names, concepts=config.concept_names)
+
+
+def trained_columns(table: Table, config: PreTrainedConfig) -> Sequence[str]:
+    """The text columns that `train` read, if `table` has any of them."""
+    names = config.text_columns or ()
+    return names if any(table.find(name) is not None for name in names) else ()
 
 
 def refuse_flags(flags: dict[str, object], reason: str) -> None:

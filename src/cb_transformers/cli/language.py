@@ -1,6 +1,5 @@
 """The steps of `train --task generate`."""
 
-import math
 from typing import Any
 
 import torch
@@ -83,9 +82,9 @@ def language_trainer(
     return cbt.CBTrainer(model, args, train_dataset=rows, eval_dataset=validation, peft_config=lora)
 
 
-def print_language_summary(model: PreTrainedModel, metrics: dict[str, float], seed: int) -> None:
-    if metrics:
-        print(f"Perplexity {math.exp(metrics['eval_task_loss']):.1f} on the validation rows.")
+def print_language_summary(model: PreTrainedModel, seed: int) -> None:
+    if measured := model.current_figures():
+        print(f"Perplexity {measured['figures']['perplexity']['value']:.1f} on the validation rows.")
     else:
         print("There were too few rows to hold any out, so there are no scores.")
     set_seed(seed)

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from peft import PeftConfig
 from transformers import AutoConfig, AutoModel, PreTrainedModel
 
 from ..concepts.chat import DEFAULT_WRITER, Chat, ChatModel
 from ..concepts.endpoint import ChatEndpoint
 from ..concepts.scorers import ChatScorer, CosineScorer, EntailmentScorer, Scorer
 from ..data.readers import HUB_NAME
+from ..models.saving import finish_save
 
 # The length at which the default backbone embeds sentences.
 DEFAULT_MAX_LENGTH = 256
@@ -36,6 +38,9 @@ def load_config(name: str, kinds: Any, kind: str) -> Any:
     """The config of a saved model, which must be an instance of `kinds`."""
     if not os.path.isdir(name) and not re.fullmatch(HUB_NAME, name):
         raise FileNotFoundError(f"There is no folder {name}.")
+    finish_save(name)
+    if os.path.isfile(os.path.join(name, "adapter_config.json")):
+        name = PeftConfig.from_pretrained(name).base_model_name_or_path or name
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     if not isinstance(config, kinds):
         raise ValueError(f"{name} is a {config.model_type!r} model, not a concept bottleneck {kind}.")

@@ -45,5 +45,7 @@ CaptionPrompt = Annotated[str | None, option(PICTURES, "What to ask that chat mo
 CaptionsPerClass = Annotated[int | None, option(PICTURES, "How many pictures of a class it describes: 10.", min=1)]
 Rationales = Annotated[Path | None, option(PICTURES, "Write each picture's scored phrases here, as JSON lines.")]
 
+Html = Annotated[Path | None, option(None, "Also write one HTML file that needs nothing else.")]
+Overwrite = Annotated[bool, option(None, "Replace a model in --out. Other files there stay.", "--overwrite")]
 Seed = Annotated[int, option(None, "The seed of every random choice.", min=0, max=2**32 - 1)]
 Device = Annotated[str | None, option(None, "Such as cpu or cuda; by default the best at hand.")]

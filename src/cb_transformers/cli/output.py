@@ -8,14 +8,7 @@ from pathlib import Path
 
 import typer
 
-CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
-
-
-def printable(text: str, keep: str = "") -> str:
-    """With control characters spelt out, so that they cannot move the cursor or recolour the terminal."""
-    return CONTROLS.sub(
-        lambda match: match[0] if match[0] in keep else match[0].encode("unicode_escape").decode(), text
-    )
+from ..models.printable import printable
 
 
 def cell(text: str) -> str:
@@ -27,6 +20,15 @@ def cell(text: str) -> str:
 def refuse_existing(file: Path | None, flag: str) -> None:
     if file is not None and file.exists():
         raise FileExistsError(f"{file} exists. Choose another {flag}.")
+
+
+def check_html(file: Path | None) -> None:
+    """Before the slow part. An earlier page is replaced, but no other kind of file."""
+    if file is None:
+        return
+    if file.is_dir() or (file.exists() and file.suffix.lower() not in (".html", ".htm")):
+        raise FileExistsError(f"{file} exists, and is no HTML file. Choose another --html.")
+    file.parent.mkdir(parents=True, exist_ok=True)
 
 
 def note(message: str) -> None:

@@ -1,14 +1,14 @@
 """`cb-transformers predict`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from tqdm.auto import tqdm
-from transformers import PreTrainedModel
 
-from ..analysis.decisions import Decision, decide, decide_embedded
-from ..concepts.picture_embeddings import BATCH_SIZE, PictureEmbedder
+from ..analysis.decisions import Decider, Explanation
+from ..analysis.explaining import Explanations, explain_pictures, explain_texts
 from ..data.columns import as_text, is_empty
 from ..data.picture_loading import ANY_SPLIT, read_data
 from ..data.pictures import Pictures
@@ -16,11 +16,13 @@ from ..data.readers import TableFormat, read_table
 from ..data.table import Table
 from ..models import CBLLMSequenceClassificationConfig, VIRALConfig
 from . import options as o
-from .inputs import refuse_flags
+from .inputs import refuse_flags, trained_columns
 from .interventions import parse_interventions
 from .models import load_config, load_model
-from .output import note, plain_errors
-from .results import write_csv, write_explanation, write_json
+from .output import check_html, note, plain_errors
+from .results import Result, write_csv, write_json
+
+HTML_ROWS = 1000
 
 
 @plain_errors()
@@ -32,7 +34,11 @@ def predict(
         list[str] | None, o.option(None, "Set a concept to a number, on or off. Repeatable.", metavar="NAME=VALUE")
     ] = None,
     as_json: Annotated[bool, o.option(None, "Write a JSON line per row, in place of CSV.", "--json")] = False,
+    html: o.Html = None,
     top: Annotated[int, o.option(None, "The most concepts to list for a row.", min=0)] = 5,
+    words: Annotated[
+        bool | None, o.option(None, "Find the words that raised each concept, which is slow. By default for --text.")
+    ] = None,
     text_column: o.TextColumn = None,
     id_column: Annotated[str | None, o.option(o.DATA, "A column to copy into the results, as `id`.")] = None,
     encoding: o.Encoding = "utf-8",
@@ -46,51 +52,52 @@ def predict(
         raise ValueError("Give either DATA or --text.")
     if text is not None and is_empty(text):
         raise ValueError("--text is empty.")
+    check_html(html)
     config = load_config(model, CBLLMSequenceClassificationConfig | VIRALConfig, "classifier")
     settings = parse_interventions(intervene or [], config.concept_names)
     form = TableFormat(encoding=encoding, sheet=sheet, subset=subset)
 
-    def load() -> PreTrainedModel:
-        classifier = load_model(model, device)
-        classifier.bottleneck.rule(settings, 1, config.concept_names)  # refuses a bad one before anything is written
-        return classifier
+    def load() -> Decider:
+        decider = Decider(load_model(model, device), top, flip=as_json or html is not None or data is None)
+        decider.rule(settings, 1)  # refuses a bad one before anything is written
+        return decider
 
     if isinstance(config, VIRALConfig):
-        refuse_flags({"text": text, "text_column": text_column, "id_column": id_column}, f"{model} reads pictures")
+        unused = {"text": text, "text_column": text_column, "id_column": id_column, "words": words or None}
+        refuse_flags(unused, f"{model} reads pictures")
         rows = read_data(str(data), form, [split] if split else [], labelled=False)
         if isinstance(rows, Table):
             raise ValueError(f"{model} reads pictures, and {data} has no column `image` or `path` that names some.")
         pictures = Pictures(rows)
-        paths = [path or f"row {row}" for row, path in enumerate(pictures.paths())]
-        write = write_json if as_json else write_csv
-        return write(_picture_decisions(load(), pictures, settings, top), "path", paths)
-
-    trained_on = config.text_columns or []
-    if data is None:
-        table = Table("--text", ["text"], [[text]], [1])
+        key, results = "path", _picture_results(load(), pictures, settings)
     else:
-        form.text_columns = [*(text_column or trained_on), *filter(None, [id_column])]
-        table = read_table(data, form, [split] if split else ANY_SPLIT)
-    if not text_column and data is not None and any(table.find(name) is not None for name in trained_on):
-        text_column = trained_on
-    texts = table.texts(table.text_columns(text_column or ()))
-    ids = None if id_column is None else table.cells(table.require(id_column, "--id-column"))
-    ids = ids and ["" if is_empty(value) else as_text(value) for value in ids]
+        if data is None:
+            table = Table("--text", ["text"], [[text]], [1])
+        else:
+            form.text_columns = [*(text_column or config.text_columns or ()), *filter(None, [id_column])]
+            table = read_table(data, form, [split] if split else ANY_SPLIT)
+        texts = table.texts(table.text_columns(text_column or (trained_columns(table, config) if data else ())))
+        keys: Sequence[str | None] = [None] * len(texts) if as_json else texts
+        if id_column is not None:
+            cells = table.cells(table.require(id_column, "--id-column"))
+            keys = ["" if is_empty(value) else as_text(value) for value in cells]
+        decisions = _text_decisions(load(), table, texts, settings, data is None if words is None else words)
+        key, results = "text" if id_column is None else "id", zip(keys, decisions, strict=True)
 
-    decisions = _decisions(load(), table, texts, settings, top)
-    if as_json:
-        write_json(decisions, "id", ids)
-    elif data is None:
-        write_explanation(next(filter(None, list(decisions))))
+    if html is not None:
+        results = _also_as_html(results, html)
+    if data is None and not as_json:
+        [(_, explanation)] = results
+        print(explanation)
     else:
-        write_csv(decisions, "id" if ids else "text", ids or texts)
+        (write_json if as_json else write_csv)(results, key)
 
 
-def _decisions(
-    model: PreTrainedModel, table: Table, texts: Sequence[str], intervene: dict[str, Any], top: int
-) -> Iterator[Decision | None]:
+def _text_decisions(
+    decider: Decider, table: Table, texts: Sequence[str], intervene: dict[str, Any], words: bool
+) -> Iterator[Explanation | None]:
     """A decision per row, or None for a row without a text."""
-    decisions, cut = decide(model, list(filter(None, texts)), intervene or None, top), 0
+    decisions, cut = explain_texts(decider, list(filter(None, texts)), intervene, words), 0
     for text in texts:
         decision = next(decisions) if text else None
         cut += bool(decision and decision.truncated)
@@ -101,20 +108,26 @@ def _decisions(
         note(f"{empty:,} of {len(texts):,} rows have no text, so no label. The first: {table.place(texts.index(''))}.")
 
 
-def _picture_decisions(
-    model: PreTrainedModel, pictures: Pictures, intervene: dict[str, Any], top: int
-) -> Iterator[Decision | None]:
-    """A decision per picture, or None for one that cannot be read. Such a one is named, and fails the command."""
-    embedder, broken = PictureEmbedder.of(model), 0
-    for start in tqdm(range(0, len(pictures), BATCH_SIZE), desc="Predicting", unit="batch", delay=2, leave=False):
-        rows, opened = range(start, min(start + BATCH_SIZE, len(pictures))), {}
-        for row in rows:
-            try:
-                opened[row] = embedder.pixels(pictures.open(row))
-            except ValueError as error:
-                note(str(error))
-                broken += 1
-        decisions = decide_embedded(model, embedder.compute(opened.values()), intervene or None, top) if opened else []
-        yield from map(dict(zip(opened, decisions, strict=True)).get, rows)
+def _picture_results(decider: Decider, pictures: Pictures, intervene: dict[str, Any]) -> Iterator[Result]:
+    """A picture that cannot be read keeps its row. It is named, and fails the command."""
+    broken = 0
+    decisions = explain_pictures(decider, pictures, intervene, skip=lambda error: note(str(error)))
+    paths = tqdm(pictures.paths(), desc="Predicting", delay=2, leave=False)
+    for row, (path, decision) in enumerate(zip(paths, decisions, strict=True)):
+        broken += decision is None
+        yield path or f"row {row}", decision
     if broken:
         raise ValueError(f"{broken:,} of {len(pictures):,} pictures could not be read, and have no label.")
+
+
+def _also_as_html(results: Iterable[Result], file: Path) -> Iterator[Result]:
+    shown, count = Explanations(), 0
+    try:
+        for key, decision in results:
+            count += 1
+            if decision and len(shown) < HTML_ROWS:
+                shown.append(decision)
+            yield key, decision
+    finally:
+        shown.save_html(file)
+        note(f"Wrote {len(shown):,} of {count:,} rows to {file}.")

@@ -4,10 +4,11 @@ import numpy as np
 from datasets import Dataset
 from transformers import PreTrainedModel
 
-from ..analysis.decisions import decide, decide_embedded, main_concepts
-from ..analysis.metrics import accuracy, f1_scores
-from ..concepts.picture_embeddings import embed_pictures
-from ..data.columns import read_labels, read_texts
+from ..analysis.decisions import Decider
+from ..analysis.overview import main_concepts
+from ..analysis.reading import read_rows, reads_pictures
+from ..data.columns import read_labels
+from ..metrics import accuracy, f1_scores
 from .output import printable
 
 
@@ -17,10 +18,8 @@ def print_summary(model: PreTrainedModel, validation: Dataset | None) -> None:
     if validation is None:
         print("There were too few rows to hold any out, so there are no scores.")
     else:
-        if "image" in validation.column_names:
-            decisions = decide_embedded(model, embed_pictures(model, validation))
-        else:
-            decisions = list(decide(model, read_texts(validation, "text")))
+        reading, decider = read_rows(model, validation, "image" if reads_pictures(model) else "text"), Decider(model)
+        decisions = list(decider.decide(reading, decider.rule(None, len(validation))))
         predicted = np.array([np.isin(names, each.labels if config.multi_label else each.label) for each in decisions])  # type: ignore[arg-type]
         truth = read_labels(validation, "label", names) == 1
         f1 = f1_scores(predicted, truth)
@@ -35,5 +34,5 @@ def print_summary(model: PreTrainedModel, validation: Dataset | None) -> None:
         }
     for name, concepts in main_concepts(model).items():
         print(f"\n{printable(name)}{scores[name]}")
-        for concept, weight in concepts:
+        for concept, weight in concepts.items():
             print(f"  {weight:+6.2f}  {printable(concept)}")

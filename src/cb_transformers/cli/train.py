@@ -21,7 +21,7 @@ from .language import language_trainer, print_language_summary, read_language_ro
 from .models import choose_device
 from .output import note, plain_errors, refuse_existing
 from .pictures import PictureFlags, choose_encoder, picture_concepts, picture_trainer
-from .runs import train_and_save
+from .runs import check_out, train_and_save
 from .summary import print_summary
 from .texts import TextFlags, text_trainer
 
@@ -78,12 +78,12 @@ def train(
     head_concepts_per_class: Annotated[
         int | None, o.option(o.TRAINING, "The most concepts on which a class may depend.", min=1)
     ] = None,
+    overwrite: o.Overwrite = False,
     seed: o.Seed = 0,
     device: o.Device = None,
 ) -> None:
     """Train a classifier or a steerable language model, and print its scores."""
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise FileExistsError(f"{out} is not an empty folder. Choose another --out.")
+    check_out(out, overwrite)
     refuse_existing(rationales, "--rationales")
     listed = None
     if concepts is not None:
@@ -106,8 +106,8 @@ def train(
         trainer = language_trainer(
             rows, listed, backbone, for_texts, held_out, **settings, output_dir=str(out), disable_tqdm=False, seed=seed
         )
-        metrics = train_and_save(trainer, out)
-        print_language_summary(trainer.model, metrics, seed)
+        train_and_save(trainer, out)
+        print_language_summary(trainer.model, seed)
         return note(f"Saved the model in {out}.")
 
     rows, text_columns = read_training_rows(
@@ -161,7 +161,9 @@ def train(
             **config,
         )
     train_and_save(trainer, out)
-    if concepts is None:
+    if concepts is None and (out / "concepts.yaml").exists():
+        note(f"{out / 'concepts.yaml'} was left as it is. The new concepts are in the model's config and card.")
+    elif concepts is None:
         listed.save(out / "concepts.yaml")
     print_summary(trainer.model, validation)
     note(f"Saved the model in {out}.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import random
 import sqlite3
 import sys
@@ -35,8 +36,7 @@ def cached_map(
     written = [json.dumps([identity, item]) for item in items]
     keys = [hashlib.sha256(text.encode()).digest() for text in written]
     with _store() as store:
-        found = {key: store.execute("SELECT answer FROM answers WHERE key = ?", [key]).fetchone() for key in keys}
-        answers = {key: json.loads(row[0]) for key, row in found.items() if row}
+        answers = _look_up(store, keys)
         due = {key: index for index, key in enumerate(keys) if key not in answers}
         # Similar lengths go together to save padding, and the batches are shuffled so that any few are typical.
         order = sorted(due.values(), key=lambda index: len(written[index]))
@@ -44,13 +44,31 @@ def cached_map(
         random.Random(0).shuffle(batches)
         if batches and warm_up:
             warm_up()
-        for batch in _with_progress(batches, task, cached=len(answers)):
+        for batch in _with_progress(_own_share_first(batches), task, cached=len(answers)):
+            answers |= _look_up(store, [keys[i] for i in batch])
+            if not (batch := [i for i in batch if keys[i] not in answers]):
+                continue
             new = dict(zip((keys[i] for i in batch), compute([items[i] for i in batch]), strict=True))
-            answers |= new
             usable = [(key, json.dumps(answer)) for key, answer in new.items() if answer != "" and answer == answer]
             with store:
-                store.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?)", usable)
+                store.executemany("INSERT OR IGNORE INTO answers VALUES (?, ?)", usable)
+            answers |= new | _look_up(store, list(new))  # where two processes met, both keep the first answer
     return [answers[key] for key in keys]
+
+
+def _look_up(store: sqlite3.Connection, keys: Sequence[bytes]) -> dict[bytes, Any]:
+    found = {key: store.execute("SELECT answer FROM answers WHERE key = ?", [key]).fetchone() for key in keys}
+    return {key: json.loads(row[0]) for key, row in found.items() if row}
+
+
+def _own_share_first(batches: list[list[int]]) -> list[list[int]]:
+    """The processes of a launch each do a share, and then help the others from the far end of theirs.
+
+    They meet only in the cache, so none ever waits for another, and any of them can finish alone.
+    """
+    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    others = [batch for nth, batch in enumerate(batches) if nth % processes != rank]
+    return batches[rank::processes] + others[::-1]
 
 
 @contextmanager

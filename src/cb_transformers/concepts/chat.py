@@ -28,6 +28,11 @@ class Chat(ABC):
     def identity(self) -> str:
         """What this model's answers are cached under."""
 
+    @property
+    def public_name(self) -> str:
+        """What a model card calls it."""
+        return type(self).__name__
+
     def load(self) -> None:  # noqa: B027
         """Do the slow part of getting ready, if there is one."""
 

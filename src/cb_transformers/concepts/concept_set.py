@@ -12,6 +12,8 @@ from ..models.concept import Concept, ConceptsLike, concept_index, listed_classe
 
 YAML_SUFFIXES = (".yaml", ".yml")
 STRUCTURED_SUFFIXES = (".json", *YAML_SUFFIXES)
+MAX_BYTES = 8 * 2**20
+MAX_DEPTH, MAX_NODES = 8, 400_000
 
 
 class ConceptSet:
@@ -67,13 +69,19 @@ class ConceptSet:
     def load(cls, path: str | os.PathLike, encoding: str = "utf-8") -> Self:
         """Read JSON or YAML (a list, or a mapping from class to list), or any other file as a concept per line."""
         path = Path(path)
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"{path} is larger than the limit for a concepts file, {MAX_BYTES // 2**20} MiB.")
         try:
-            return cls(_parse_file(path.read_text(encoding).removeprefix("\ufeff"), path.suffix.lower()))
+            return cls(_parse_file(content.decode(encoding).removeprefix("\ufeff"), path.suffix.lower()))
         except (UnicodeError, LookupError) as error:
             raise ValueError(
                 f"Cannot decode {path}: {error}. Save it as UTF-8, or pass `encoding=` (--encoding for a text file)."
             ) from error
-        except (TypeError, ValueError, RecursionError, yaml.YAMLError) as error:
+        except RecursionError as error:
+            raise ValueError(f"Cannot read concepts from {path}: it is past the limit of nesting.") from error
+        except (TypeError, ValueError, yaml.YAMLError) as error:
             raise ValueError(f"Cannot read concepts from {path}: {error}") from error
 
     def save(self, path: str | os.PathLike) -> None:
@@ -109,6 +117,7 @@ def _parse_file(text: str, suffix: str) -> ConceptsLike:
     if suffix == ".json":
         return json.loads(text, object_pairs_hook=_unique_keys, parse_int=str, parse_float=str)
     if suffix in YAML_SUFFIXES:
+        _check_shape(text)
         content = yaml.load(text, _TextLoader) or []
         if isinstance(content, str):
             raise ValueError("it holds one text, not a list. Start each concept's line with '- '.")
@@ -116,16 +125,25 @@ def _parse_file(text: str, suffix: str) -> ConceptsLike:
     return [line for line in text.splitlines() if line.strip()]
 
 
+def _check_shape(text: str) -> None:
+    """Before anything is built. Aliases are not expanded here, and `parse_concepts` counts what they repeat."""
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, _TextLoader)):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH or count > MAX_NODES:
+            raise ValueError(f"it is past the limit of {MAX_DEPTH} levels of nesting, or of {MAX_NODES:,} values.")
+
+
 def _unique_keys(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     """Both parsers would otherwise drop all but the last list of a class that is written twice."""
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
-            raise ValueError(f"the key {key!r} appears twice.")
+            raise ValueError(f"the key {key!r:.80} appears twice.")
         mapping[key] = value
     return mapping
 
 
-class _TextLoader(yaml.BaseLoader):
+class _TextLoader(yaml.CBaseLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         return _unique_keys(self.construct_pairs(node, deep))

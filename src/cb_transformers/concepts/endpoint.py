@@ -54,6 +54,10 @@ class ChatEndpoint(Chat):
     def identity(self) -> str:
         return repr((self.url, self.model_name, self.max_tokens))
 
+    @property
+    def public_name(self) -> str:
+        return self.model_name
+
     def reply(self, conversations: Sequence[Conversation], max_new_tokens: int) -> list[str]:
         with ThreadPoolExecutor(self.batch_size) as pool:
             return list(pool.map(self._ask, conversations))

@@ -40,6 +40,11 @@ class LocalModel:
     def tokenizer(self) -> Any:
         return AutoTokenizer.from_pretrained(self.model_name, padding_side=self.padding_side)
 
+    @property
+    def public_name(self) -> str:
+        """Of a folder, only its own name: the path is nobody else's business."""
+        return Path(self.model_name).name if os.path.isdir(self.model_name) else str(self.model_name)
+
     def load(self) -> None:
         _ = self.model, self.tokenizer
 

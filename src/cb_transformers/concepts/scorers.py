@@ -54,6 +54,10 @@ class CosineScorer(LocalModel):
         self.present_at = present_at
 
     @property
+    def description(self) -> str:
+        return f"the cosines of {self.public_name}"
+
+    @property
     def shortlister(self) -> "CosineScorer":
         return self
 
@@ -93,6 +97,11 @@ class PairScorer(ABC):
 
     batch_size: int
     shortlister: CosineScorer
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """What a model card calls the source of these labels."""
 
     @abstractmethod
     def load(self) -> None: ...
@@ -154,6 +163,10 @@ class EntailmentScorer(LocalModel, PairScorer):
         self.max_length, self.max_windows = max_length, max_windows
         self.shortlister = shortlister or CosineScorer(device=device)
 
+    @property
+    def description(self) -> str:
+        return f"the entailment model {self.public_name}"
+
     def _load_model(self) -> PreTrainedModel:
         skip_unused_work(model := super()._load_model())
         return model
@@ -199,6 +212,10 @@ class ChatScorer(PairScorer):
     def __init__(self, chat: Chat) -> None:
         self.chat, self.batch_size = chat, chat.batch_size
         self.shortlister = CosineScorer(device=getattr(chat, "device", None))
+
+    @property
+    def description(self) -> str:
+        return f"the chat model {self.chat.public_name}"
 
     def load(self) -> None:
         self.chat.load()

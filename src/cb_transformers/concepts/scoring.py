@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..data.chats import chat_columns, read_conversations
 from ..data.columns import read_texts, require_dataset
-from ..data.concept_labels import read_concept_labels, with_concept_labels, without_stored_labels
+from ..data.concept_labels import label_sources, read_concept_labels, with_concept_labels, without_stored_labels
 from ..models.concept import ConceptsLike
 from .concept_set import ConceptSet
 from .scorers import PairScorer, ScorerLike, as_scorer
@@ -60,7 +60,8 @@ def score_concepts(
         wanted = choose_pairs(wanted, cosines, due, concepts.descriptions, seed)
     if wanted.any():
         labels[wanted] = scorer.score(texts, concepts.descriptions, wanted)[wanted]
-    return with_concept_labels(data, labels, concepts.names)
+    sources = dict.fromkeys([*label_sources(data), *[scorer.description] * bool(wanted.any())])
+    return with_concept_labels(data, labels, concepts.names, list(sources))
 
 
 def scored_texts(data: Dataset, text_column: str) -> list[str]:

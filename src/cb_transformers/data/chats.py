@@ -8,7 +8,7 @@ from datasets import Dataset
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from .columns import read_column, require_dataset
+from .columns import MAX_TEXT_CHARACTERS, read_column, require_dataset
 
 Messages = list[dict[str, Any]]
 
@@ -68,6 +68,8 @@ def as_messages(cell: Any, role_of_a_text: str | None = None) -> Messages:
         message = {"content": ""} | {key.strip().lower(): value for key, value in given.items() if value is not None}
         if not (isinstance(message.get("role"), str) and isinstance(message["content"], str)):
             raise ValueError(f"a message needs a text under `role` and under `content`; got {given!r:.80}.")
+        if len(message["content"]) > MAX_TEXT_CHARACTERS:
+            raise ValueError(f"a message is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters.")
         messages.append(message | {"role": message["role"].strip().lower()})
     return messages
 

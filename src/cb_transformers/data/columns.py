@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from ..models.concept import closest_names
 
+MAX_TEXT_CHARACTERS = 1_000_000
+
 
 def require_dataset(data: object) -> None:
     if isinstance(data, DatasetDict):
@@ -31,11 +33,16 @@ def read_column(data: Dataset, column: str) -> list[Any]:
 
 
 def read_texts(data: Dataset, column: str) -> list[str]:
-    texts = read_column(data, column)
+    return checked_texts(read_column(data, column), f"the column {column!r}")
+
+
+def checked_texts(texts: Sequence[Any], source: str) -> list[str]:
     for row, text in enumerate(texts):
         if not isinstance(text, str):
-            raise ValueError(f"Row {row} of the column {column!r} holds {text!r}, which is not a text.")
-    return texts
+            raise ValueError(f"Row {row} of {source} holds {text!r:.80}, which is not a text.")
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise ValueError(f"Row {row} of {source} is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters.")
+    return list(texts)
 
 
 def read_labels(data: Dataset, column: str, names: Sequence[str]) -> NDArray[np.float32]:

@@ -14,13 +14,19 @@ from .table import LABEL_NAMES, Table, column_key
 
 
 def language_data(
-    table: Table, form: TableFormat, *, concepts: Sequence[str] | None = None, labelled: bool | None = None
+    table: Table,
+    form: TableFormat,
+    *,
+    concepts: Sequence[str] | None = None,
+    labelled: bool | None = None,
+    all_listed: bool = True,
 ) -> Dataset:
     """`text`, or `prompt` and `completion`, or `messages`; `label`; and the columns that are named after `concepts`.
 
     Args:
         labelled: Whether to read the label column. By default it is read unless there are `concepts` and it does not
             hold just those.
+        all_listed: Whether it must then hold every one of them.
     """
     names = [] if form.text_columns else chat_columns(list(map(column_key, table.header)))
     if names:
@@ -30,7 +36,9 @@ def language_data(
         columns = table.text_columns(form.text_columns)
         data = Dataset.from_dict({"text": required_texts(table, columns)})
     if labelled is None:
-        labelled = concepts is None or form.label_column is not None or _lists_the_concepts(table, form, concepts)
+        labelled = (
+            concepts is None or form.label_column is not None or _lists_the_concepts(table, form, concepts, all_listed)
+        )
     if labelled:
         column = table.choose(form.label_column, LABEL_NAMES, "--label-column", taken=columns)
         if column in columns:
@@ -40,12 +48,12 @@ def language_data(
     return with_own_concept_labels(data, table, concepts or (), taken=columns)
 
 
-def _lists_the_concepts(table: Table, form: TableFormat, concepts: Sequence[str]) -> bool:
+def _lists_the_concepts(table: Table, form: TableFormat, concepts: Sequence[str], all_listed: bool) -> bool:
     try:
         cells = class_cells(table, table.choose(None, LABEL_NAMES, "--label-column"), form.label_separator, concepts)
     except ValueError:
         return False
-    return {fold(label) for labels in cells for label in labels} == set(map(fold, concepts))
+    return not all_listed or {fold(label) for labels in cells for label in labels} == set(map(fold, concepts))
 
 
 def _conversations(table: Table, names: list[str], columns: list[int]) -> Dataset:

@@ -4,13 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .columns import as_text, fold, is_empty
+from .columns import MAX_TEXT_CHARACTERS, as_text, fold, is_empty
 
 # Taken for the text or the label, if just one of them is there and no column is called "text" or "label".
 TEXT_NAMES = ("text", "body", "comment", "content", "description", "document", "message", "review", "sentence")
 LABEL_NAMES = ("label", "labels", "category", "class", "intent", "sentiment", "tag", "tags", "target", "topic")
 CHAT_NAMES = ("messages", "prompt", "completion")
-MAX_TEXT_CHARACTERS = 1_000_000
 
 
 def column_key(name: object) -> str:

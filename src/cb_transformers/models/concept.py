@@ -9,6 +9,9 @@ from typing import Any
 
 ConceptsLike = Iterable[Any] | Mapping[str, Iterable[Any]]
 
+MAX_CONCEPTS, MAX_ENTRIES = 50_000, 200_000
+MAX_CHARACTERS = 2000
+
 
 @dataclass(frozen=True)
 class Concept:
@@ -21,23 +24,24 @@ class Concept:
 
 def parse_concepts(concepts: ConceptsLike) -> list[Concept]:
     """Read a list, or a mapping from class to list. A name that is listed twice is one concept."""
-    merged: dict[str, Concept] = {}
-    for entry, classes in _entries(concepts):
+    descriptions: dict[str, str | None] = {}
+    listed: dict[str, dict[str, None]] = {}
+    for count, (entry, classes) in enumerate(_entries(concepts)):
         concept = _parse_entry(entry)
-        earlier = merged.get(concept.name, concept)
-        if earlier.description and concept.description and earlier.description != concept.description:
+        earlier = descriptions.get(concept.name)
+        if earlier and concept.description and earlier != concept.description:
             raise ValueError(
-                f"The concept {concept.name!r} has two descriptions: "
-                f"{earlier.description!r} and {concept.description!r}."
+                f"The concept {concept.name!r} has two descriptions: {earlier!r} and {concept.description!r}."
             )
-        merged[concept.name] = Concept(
-            name=concept.name,
-            description=earlier.description or concept.description,
-            classes=tuple(dict.fromkeys((*earlier.classes, *concept.classes, *classes))),
-        )
-    if not merged:
+        descriptions[concept.name] = earlier or concept.description
+        listed.setdefault(concept.name, {}).update(dict.fromkeys((*concept.classes, *classes)))
+        if len(descriptions) > MAX_CONCEPTS or count >= MAX_ENTRIES:
+            raise ValueError(
+                f"There are more concepts than the limit of {MAX_CONCEPTS:,}, or of {MAX_ENTRIES:,} with repeats."
+            )
+    if not descriptions:
         raise ValueError("There are no concepts: give at least one.")
-    return list(merged.values())
+    return [Concept(name, description, tuple(listed[name])) for name, description in descriptions.items()]
 
 
 def listed_classes(concepts: ConceptsLike, parsed: Sequence[Concept]) -> list[str]:
@@ -79,6 +83,10 @@ def _parse_entry(entry: Any) -> Concept:
             "A concept is a text, or a mapping with a text under `name` and optionally under `description`; "
             f"got {reprlib.repr(entry)}."
         )
+    for text in (text for text in (entry.name, entry.description or "") if len(text) > MAX_CHARACTERS):
+        raise ValueError(
+            f"A name or description is longer than the limit of {MAX_CHARACTERS:,} characters: {text:.40}…"
+        )
     if not entry.name.strip():
         raise ValueError("A concept's name is empty.")
     return Concept(entry.name.strip(), (entry.description or "").strip() or None, entry.classes)
@@ -87,7 +95,7 @@ def _parse_entry(entry: Any) -> Concept:
 def closest_names(name: object, names: Sequence[str]) -> str:
     """The end of a message about an unknown name: what the writer may have meant."""
     by_folded = {candidate.casefold(): candidate for candidate in names}
-    closest = difflib.get_close_matches(str(name).casefold(), by_folded, n=3, cutoff=0)
+    closest = difflib.get_close_matches(str(name)[:MAX_CHARACTERS].casefold(), by_folded, n=3, cutoff=0)
     return f"The closest names are {', '.join(repr(by_folded[folded]) for folded in closest)}."
 
 

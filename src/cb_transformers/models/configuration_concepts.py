@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from transformers import PreTrainedConfig
 
-from .concept import Concept
+from .concept import MAX_CONCEPTS, Concept
 
 FORMAT_VERSION = 1
 
@@ -18,6 +18,9 @@ class ConceptConfig(PreTrainedConfig):
         concept_classes: The classes under which a concept was listed, by name.
         recipe: "default", or "published" for the bottleneck and the training of the model's paper.
         concepts_supervised: False after training with `concept_loss_weight=0`, when the names mean nothing.
+        label_sources: Where the concept labels of its training came from, in words.
+        backbone_name: The Hub name or folder that `from_backbone` loaded.
+        measured: The figures for the model card, with a checksum of the bottleneck that they were measured on.
         state_size: The width of what the backbone gives the bottleneck; by default its `hidden_size`.
         format_version: The version of the saved format. A newer one than this code knows is refused.
     """
@@ -40,6 +43,9 @@ class ConceptConfig(PreTrainedConfig):
     concept_classes: dict[str, list[str]] | None = None
     recipe: Literal["default", "published"] = "default"
     concepts_supervised: bool = True
+    label_sources: list[str] | None = None
+    backbone_name: str | None = None
+    measured: dict[str, Any] | None = None
     state_size: int | None = None
     format_version: int = FORMAT_VERSION
 
@@ -52,6 +58,8 @@ class ConceptConfig(PreTrainedConfig):
         if self.recipe not in ("default", "published"):
             raise ValueError(f"`recipe` must be 'default' or 'published', got {self.recipe!r}.")
         self.concept_names = list(self.concept_names)
+        if self.num_concepts > MAX_CONCEPTS:
+            raise ValueError(f"There are {self.num_concepts:,} concepts, and the limit is {MAX_CONCEPTS:,}.")
         _refuse_repeats("concept", self.concept_names)
         if isinstance(backbone := getattr(self, self.backbone_key), PreTrainedConfig):
             # The parent would reset this on the object it was given, and a live backbone would lose its causal mask.

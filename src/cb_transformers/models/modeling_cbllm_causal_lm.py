@@ -17,7 +17,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.modeling_utils import slice_logits_to_keep
-from transformers.utils import ModelOutput, can_return_tuple
+from transformers.utils import ModelOutput, can_return_tuple, logging
 from transformers.utils.deprecation import deprecate_kwarg
 
 from .backbone import (
@@ -34,7 +34,16 @@ from .configuration_cbllm import CBLLMCausalLMConfig
 from .intervention import Intervention
 from .modeling_cbllm import CBLLMPreTrainedModel, CBLLMTaskModel
 from .pretrained_head import check_same_predictions, rescale_like_backbone
+from .token_loss import token_loss
 from .tokenization import enable_generation, find_tokenizer
+
+logger = logging.get_logger(f"transformers.{__name__}")
+
+WITHOUT_CONCEPT_LOSSES = (
+    "This model is training without its concept losses, which TRL's trainers and the stock Trainer leave out. Its "
+    "concepts learn no names that way, and may drift from those that they have. For supervised fine-tuning use "
+    "`CBTrainer`, which takes the same data; after DPO or GRPO, check the steering with `audit`."
+)
 
 
 @dataclass
@@ -107,8 +116,11 @@ class CBLLMModel(CBLLMPreTrainedModel):
         use_cache: bool | None = None,
         intervene: Intervention | None = None,
         intervention_rule: Tensor | None = None,
+        concept_losses_follow: bool = False,
         **kwargs: Any,
     ) -> CBLLMModelOutput:
+        if self.training and torch.is_grad_enabled() and not (concept_losses_follow or torch.compiler.is_compiling()):
+            logger.warning_once(WITHOUT_CONCEPT_LOSSES)
         tokens = input_ids if input_ids is not None else inputs_embeds
         if tokens is None:
             raise ValueError("Pass `input_ids` or `inputs_embeds`.")
@@ -239,6 +251,7 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
         concept_labels: Tensor | None = None,
         intervene: Intervention | None = None,
         intervention_rule: Tensor | None = None,
+        skip_logits: bool = False,
         **kwargs: Any,
     ) -> CBLLMCausalLMOutput:
         """
@@ -247,6 +260,8 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
             intervene: The concepts to set for this call: a name, a mapping from names to numbers, "on" or "off", a
                 list with a mapping or None per row, or a `(batch, concepts)` tensor with NaN for "leave alone".
             intervention_rule: Internal: `intervene` as `generate` hands it to each step, already checked.
+            skip_logits: With `labels`, return the loss but no logits, which for a large vocabulary take most of the
+                memory of a training step.
         """
         outputs = self.model(
             input_ids=input_ids,
@@ -257,18 +272,21 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
             use_cache=use_cache,
             intervene=intervene,
             intervention_rule=intervention_rule,
+            concept_losses_follow=concept_labels is not None,
             return_dict=True,
             **kwargs,
         )
-        logits = self.lm_head(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
-        logits = rescale_like_backbone(logits, self.config.text_config)
-
-        loss = loss_terms = text_concepts = None
+        logits = loss = loss_terms = text_concepts = None
+        if skip_logits and labels is not None and "shift_labels" not in kwargs:
+            count = kwargs.get("num_items_in_batch")
+            loss = token_loss(outputs.last_hidden_state, labels, self.lm_head, self._logits, count)
+        else:
+            logits = self._logits(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
+            if labels is not None:
+                loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
         if cache is None:
             in_text = text_positions(outputs.concept_logits, attention_mask, labels)
             text_concepts = self.bottleneck.read_text(outputs.concept_logits, in_text)
-        if labels is not None:
-            loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
         if concept_labels is not None:
             token_mask = supervised_positions(outputs.concept_logits, attention_mask, labels)
             loss_terms = self.bottleneck.loss_terms(
@@ -287,6 +305,9 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
             concept_logits=outputs.concept_logits,
             loss_terms=loss_terms,
         )
+
+    def _logits(self, states: Tensor) -> Tensor:
+        return rescale_like_backbone(self.lm_head(states), self.config.text_config)
 
     def generate(
         self,

@@ -62,6 +62,9 @@ class CBTrainingArguments(TrainingArguments):
         "Language model: the texts sampled per concept and strength to calibrate steering. 0 turns it off.",
     )
 
+    # Saving
+    save_adapter: bool = _argument(False, "With PEFT: save the adapter with its bottleneck, and not a merged model.")
+
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             is_ours = name.endswith("_weight") or name in (

@@ -1,5 +1,6 @@
 """How the language model trains, in its two recipes."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from .calibration import calibrate
 from .eraser import fit_eraser, fit_standardisation
 from .language_rows import language_rows, with_named_concepts
 from .reader import steady_reader
+from .recipe import OWN_LABELS
 from .rows import sample_rows, with_array
 from .statistics import Moments
 from .text_recipe import TextRecipe
@@ -24,6 +26,8 @@ class LanguageRecipe(TextRecipe):
     """The token loss and four more train together."""
 
     token_labels = True
+    training_settings = {"skip_logits": True}
+    compute_metrics = None
     how_to_label = "Name each text's concepts in the label column, or add them with `score_concepts`."
 
     def __init__(
@@ -39,6 +43,12 @@ class LanguageRecipe(TextRecipe):
     def begin(self) -> None:
         super().begin()
         self.model.config.trained_on_chats = self._trains_on_chats
+
+    def _sources_of_labels(self, data: Dataset, rows: Dataset) -> list[str]:
+        return super()._sources_of_labels(data, rows) + [OWN_LABELS] * (self.args.label_column in data.column_names)
+
+    def record(self, metrics: dict[str, Any], rows: int) -> None:
+        super().record({"perplexity": math.exp(min(metrics.get("task_loss", math.nan), 700))} | metrics, rows)
 
     def prepare(self, data: Dataset, *, need_labels: bool = True, split: bool = False) -> Dataset:
         if self.args.label_column == "labels" and "input_ids" in data.column_names:

@@ -1,6 +1,8 @@
 """Sparse logistic regression, on plain tensors."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -66,33 +68,35 @@ def solve_elastic_net(
     return weight, current[:, -1] - weight @ mean
 
 
-def solve_with_limit(
+def solve_with_limits(
     features: Tensor,
     labels: Tensor,
     start: tuple[Tensor, Tensor],
     penalty: float,
-    per_class: int,
+    limits: Sequence[int],
     weights: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The same fit, with at most `per_class` weights for each class.
+) -> dict[int, tuple[Tensor, Tensor]]:
+    """For each of `limits`, the same fit with at most that many weights for each class.
 
     If the penalty alone leaves too many, each class in turn takes the feature that its errors follow most closely,
     and all are fitted again. Raising the penalty instead would also shrink the weights that stay.
     """
+    if not limits:
+        return {}
     weight, bias = solve_elastic_net(features, labels, start, penalty, weights=weights)
-    if (weight.count_nonzero(1) <= per_class).all():
-        return weight, bias
+    heads = {limit: (weight, bias) for limit in limits if (weight.count_nonzero(1) <= limit).all()}
     features, shares = features.double(), _shares(labels, weights)
     centred = features - features.mean(0)
     support, weight = torch.zeros_like(weight, dtype=torch.bool), torch.zeros_like(weight)
-    for _ in range(per_class):
-        weight, bias = solve_elastic_net(
-            features, labels, (weight, bias), penalty, weights=weights, support=support, tolerance=1e-4
-        )
+    solve = partial(solve_elastic_net, features, labels, penalty=penalty, weights=weights, support=support)
+    for size in range(1, max(set(limits) - set(heads), default=0) + 1):
+        weight, bias = solve((weight, bias), tolerance=1e-4)
         slopes = ((_errors(features @ weight.T + bias, labels) * shares).T @ centred).abs() - penalty * L1_SHARE
         gains = slopes / centred.std(0, correction=0).clamp(min=1e-6)
         support.scatter_(1, gains.masked_fill(support, -math.inf).argmax(1, keepdim=True), True)
-    return solve_elastic_net(features, labels, (weight, bias), penalty, weights=weights, support=support)
+        if size in limits:
+            heads[size] = solve((weight, bias))
+    return heads
 
 
 def _shares(labels: Tensor, weights: Tensor | None) -> Tensor:

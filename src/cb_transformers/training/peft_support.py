@@ -1,9 +1,12 @@
 """Wrapping a model with PEFT so that the bottleneck trains and is saved, and unwrapping it."""
 
 import copy
+from collections.abc import Callable
+from typing import Any
 
 from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.utils import ModulesToSaveWrapper
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -27,6 +30,8 @@ def with_adapter(model: PreTrainedModel | PeftModel, peft_config: PeftConfig | N
     """Apply `peft_config` if there is one, by default to all the backbone's linear layers, and check the result."""
     keep_trainable(model)
     has_adapter = hasattr(model, "peft_config")
+    if not has_adapter and peft_config is None:
+        model.loaded_from = None  # its weights are about to change
     if peft_config is None:
         saved = {
             name.rpartition(".")[2] for name, each in model.named_modules() if isinstance(each, ModulesToSaveWrapper)
@@ -48,6 +53,13 @@ def with_adapter(model: PreTrainedModel | PeftModel, peft_config: PeftConfig | N
         peft_config.target_modules = "all-linear"
         peft_config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
     return get_peft_model(model, peft_config)
+
+
+def sharing_weights(model: Any, stand_in: Callable[[nn.Parameter], nn.Parameter] = lambda weight: weight) -> Any:
+    """A copy of the modules that takes no memory: it has the same config, and the same weights or stand-ins."""
+    inner = task_model(model)
+    shared = {id(weight): stand_in(weight) for weight in model.parameters()}
+    return copy.deepcopy(model, shared | {id(each): each for each in (inner.config, inner.processing_class)})
 
 
 def merged(model: PreTrainedModel | PeftModel) -> PreTrainedModel:

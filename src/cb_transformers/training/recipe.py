@@ -1,5 +1,6 @@
 """What `CBTrainer` leaves to each kind of model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..data.concept_labels import read_concept_labels
+from ..data.concept_labels import COLUMN, label_sources, read_concept_labels
+from ..metrics import compute_metrics
 from ..models.losses import known_targets
 from .arguments import CBTrainingArguments
 from .rows import column_tensor
 
 FULL_LEARNING_RATE = 1e-4
 PEFT_LEARNING_RATE = 1e-3
+OWN_LABELS = "labels that came with the training data"
 
 
 class Recipe(ABC):
@@ -29,10 +32,13 @@ class Recipe(ABC):
     learning_rate_factors: dict[str, float] = {}
     collator: Callable[..., dict[str, Tensor]]
     processing_class: Any
+    # What a training step passes to the model besides its batch.
+    training_settings: dict[str, Any] = {}
 
     def __init__(self, model: PreTrainedModel, processing_class: Any, args: CBTrainingArguments) -> None:
         self.model = model
         self.args = args
+        self._label_sources: list[str] = []
 
     @classmethod
     def schedule(cls, rows: int, args: CBTrainingArguments, uses_peft: bool) -> dict[str, Any]:
@@ -40,8 +46,40 @@ class Recipe(ABC):
         learning_rate = PEFT_LEARNING_RATE if uses_peft else FULL_LEARNING_RATE
         return {"learning_rate": learning_rate, "per_device_train_batch_size": 16, "num_train_epochs": 3.0}
 
-    def begin(self) -> None:  # noqa: B027
+    def adopt(self, data: Dataset) -> Dataset:
+        """Prepare and check the rows that the model is to train on."""
+        rows = self.prepare_training(data)
+        self.check_concept_labels(rows)
+        self._label_sources = self._sources_of_labels(data, rows) if self.args.concept_loss_weight else []
+        return rows
+
+    def _sources_of_labels(self, data: Dataset, rows: Dataset) -> list[str]:
+        scorers = label_sources(data)
+        own = set(self.model.config.concept_names) & set(data.column_names)
+        return scorers + [OWN_LABELS] * bool(own or (COLUMN in data.column_names and not scorers))
+
+    def begin(self) -> None:
         """Record in the config how the model is about to be trained."""
+        config = self.model.config
+        config.label_sources = list(dict.fromkeys([*(config.label_sources or ()), *self._label_sources])) or None
+
+    @property
+    def compute_metrics(self) -> Callable[[Any], dict[str, float]] | None:
+        def compute(prediction: Any) -> dict[str, float]:
+            thresholds = self.model.bottleneck.thresholds
+            return compute_metrics(prediction, 0.5 if thresholds is None else thresholds.cpu().numpy())
+
+        return None if self.args.batch_eval_metrics else compute
+
+    def record(self, metrics: dict[str, Any], rows: int) -> None:
+        """Note an evaluation for the model card."""
+        figures = {
+            name: {"value": value}
+            for name, value in metrics.items()
+            if isinstance(value, float) and math.isfinite(value) and not name.endswith(("loss", "time"))
+        }
+        if figures:
+            self.model.record_figures(figures, f"{rows:,} validation rows")
 
     @abstractmethod
     def prepare(self, data: Dataset, *, need_labels: bool = True) -> Dataset:

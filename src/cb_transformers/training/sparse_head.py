@@ -17,7 +17,7 @@ from ..models.configuration_cbllm import CBLLMSequenceClassificationConfig
 from ..models.configuration_viral import VIRALConfig
 from ..models.tokenization import enable_padding
 from .classifier_rows import ClassWeights, with_classes, with_loss_weights
-from .elastic_net import solve_elastic_net, solve_with_limit
+from .elastic_net import solve_elastic_net, solve_with_limits
 from .peft_support import task_model
 from .picture_rows import EMBEDS, embeddings
 from .rows import (
@@ -63,6 +63,7 @@ def fit_head(
     model = task_model(model)
     if model.config.model_type not in (CBLLMSequenceClassificationConfig.model_type, VIRALConfig.model_type):
         raise TypeError(f"`fit_head` needs a concept bottleneck classifier, got {type(model).__name__}.")
+    model.check_bottleneck()
     if not 0 <= penalty < math.inf:
         raise ValueError(f"`penalty` must be a finite number that is not negative, got {penalty}.")
     if concepts_per_class is not None and concepts_per_class < 1:
@@ -105,7 +106,7 @@ class HeadFitter(ABC):
             if concepts_per_class is None:
                 weight, bias = solve_elastic_net(*problem, weights=weights)
             else:
-                weight, bias = solve_with_limit(*problem, concepts_per_class, weights)
+                weight, bias = solve_with_limits(*problem, [concepts_per_class], weights)[concepts_per_class]
             bottleneck.head.weight.copy_(weight)
             bottleneck.head.bias.copy_(bias)
         if not weight.any():

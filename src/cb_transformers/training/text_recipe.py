@@ -28,6 +28,7 @@ class TextRecipe(Recipe):
         self._pad_token_id = getattr(model.config.text_config, "pad_token_id", None)
 
     def begin(self) -> None:
+        super().begin()
         config = self.model.config
         config.concepts_supervised = bool(self.args.concept_loss_weight)
         config.max_seq_length = self.max_length

@@ -1,25 +1,33 @@
 """`CBTrainer`."""
 
 import copy
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import broadcast
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState, set_seed
 
 from ..models import CBLLMCausalLMConfig, CBLLMSequenceClassificationConfig, VIRALConfig
+from .adapters import save_adapter
 from .arguments import CBTrainingArguments
 from .causal_lm_recipe import CausalLMRecipe, PublishedLanguageRecipe
 from .classifier_recipe import ClassifierRecipe
+from .loss_log import DivergenceWatch, RunningMeans
 from .peft_support import BOTTLENECK, merged, task_model, with_adapter
 from .published_recipe import PublishedRecipe
 from .recipe import Recipe
+from .resuming import choose_checkpoint
+from .sharding import Sharding
+from .streams import first_rows, prepare_stream
 from .viral_recipe import PrintedRecipe, VIRALRecipe
 
 RECIPES: dict[tuple[str, str], type[Recipe]] = {
@@ -38,6 +46,8 @@ TERM_WEIGHTS = {
     "alignment": "alignment_loss_weight",
 }
 
+Data = Dataset | IterableDataset
+
 
 class CBTrainer(Trainer):
     """A `Trainer` for concept bottleneck models.
@@ -50,10 +60,11 @@ class CBTrainer(Trainer):
         model: A model from `from_backbone` or `from_pretrained`.
         args: `CBTrainingArguments`. The trainer keeps a copy in `trainer.args`, with the defaults filled in.
         train_dataset: A `datasets.Dataset` of texts, chats, `input_ids` or pictures, with labels and concept labels.
+            Of an `IterableDataset`, the fits read the first 10,000 rows.
         processing_class: The tokenizer or image processor; by default the model's. A tokenizer is changed as
             `set_processing_class` describes.
         peft_config: Train with this adapter, such as `LoraConfig(r=16)`. The bottleneck always trains in full.
-        **kwargs: The other arguments of `Trainer`.
+        **kwargs: The other arguments of `Trainer`. A classifier's `compute_metrics` is by default this package's.
     """
 
     # Each term is divided by its count over all the batches of an update, as the task loss is.
@@ -64,8 +75,8 @@ class CBTrainer(Trainer):
         model: PreTrainedModel | PeftModel,
         args: CBTrainingArguments | None = None,
         data_collator: Callable[..., Any] | None = None,
-        train_dataset: Dataset | None = None,
-        eval_dataset: Dataset | dict[str, Dataset] | None = None,
+        train_dataset: Data | None = None,
+        eval_dataset: Data | dict[str, Data] | None = None,
         processing_class: Any = None,
         *,
         peft_config: PeftConfig | None = None,
@@ -75,54 +86,65 @@ class CBTrainer(Trainer):
         recipe_class = RECIPES.get((getattr(config, "model_type", ""), getattr(config, "recipe", "default")))
         if recipe_class is None:
             raise TypeError(f"`CBTrainer` needs a model made by `from_backbone`, got {type(model).__name__}.")
-        if args is not None and not isinstance(args, CBTrainingArguments):
-            raise TypeError(f"`args` must be `CBTrainingArguments`, got {type(args).__name__}.")
-        args = CBTrainingArguments() if args is None else copy.copy(args)
-        if args.fsdp or args.deepspeed:
-            raise ValueError("`CBTrainer` does not support FSDP or DeepSpeed: its fits need whole weights. Use DDP.")
-        uses_peft = peft_config is not None or isinstance(model, PeftModel)
-        schedule = recipe_class.schedule(
-            len(train_dataset) if isinstance(train_dataset, Dataset) else 0, args, uses_peft
-        )
-        defaults = {"label_names": ["labels"], **schedule, **recipe_class.defaults}
-        for name, value in defaults.items():
-            if getattr(args, name) is None:
-                setattr(args, name, value)
+        args = _settled_arguments(args, recipe_class, train_dataset, peft_config or isinstance(model, PeftModel))
+        shards, args.fsdp, args.fsdp_plugin_args = args.fsdp, None, None  # accelerate would shard the bottleneck too
 
         self.recipe = recipe_class(task_model(model), processing_class, args)
+        self.fit_rows: Dataset | None = None
         if train_dataset is not None:
-            train_dataset = self.recipe.prepare_training(train_dataset)
-            self.recipe.check_concept_labels(train_dataset)
+            is_stream = isinstance(train_dataset, IterableDataset)
+            self.fit_rows = self.recipe.adopt(first_rows(train_dataset) if is_stream else train_dataset)
+            train_dataset = prepare_stream(train_dataset, self.recipe.prepare_training) if is_stream else self.fit_rows
         if isinstance(eval_dataset, dict):
-            eval_dataset = {name: self.recipe.prepare(data) for name, data in eval_dataset.items()}
+            eval_dataset = {name: self._prepare(data) for name, data in eval_dataset.items()}
         elif eval_dataset is not None:
-            eval_dataset = self.recipe.prepare(eval_dataset)
+            eval_dataset = self._prepare(eval_dataset)
 
         set_seed(args.seed)  # an adapter is drawn at random
+        model = with_adapter(model, peft_config)
+        self.sharding = Sharding(model, args.device) if shards else None
         super().__init__(
-            model=with_adapter(model, peft_config),
+            model=model,
             args=args,
             data_collator=data_collator or self.recipe.collator,
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
             processing_class=self.recipe.processing_class,
-            **kwargs,
+            **({"compute_metrics": self.recipe.compute_metrics} | kwargs),
         )
+        if self.sharding:
+            # The Trainer's mode for a model that is sharded already, in which it averages the bottleneck's gradients.
+            self.is_distributed_loading_by_transformers = True
+            self.accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
         # First, so that other callbacks see the finished model at the end of training.
         self.callback_handler.callbacks.insert(0, _RecipeCallback(self))
         self._update_counts: dict[str, Tensor] = {}
-        self._train_means, self._eval_means = _RunningMeans(), _RunningMeans()
+        self._train_means, self._eval_means, self.divergence = RunningMeans(), RunningMeans(), DivergenceWatch()
 
-    def get_eval_dataloader(self, eval_dataset: str | Dataset | None = None) -> DataLoader:
+    def _prepare(self, data: Data, need_labels: bool = True) -> Data:
+        prepare = partial(self.recipe.prepare, need_labels=need_labels)
+        return prepare_stream(data, prepare) if isinstance(data, IterableDataset) else prepare(data)
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Train, and then evaluate for the model card, since the final fits change the model after its last step."""
+        self.divergence = DivergenceWatch()
+        output = super().train(choose_checkpoint(resume_from_checkpoint, self.args.output_dir), *args, **kwargs)
+        if self.eval_dataset is not None:
+            self.evaluate()
+        return output
+
+    def get_eval_dataloader(self, eval_dataset: str | Data | None = None) -> DataLoader:
         if eval_dataset is not None and not isinstance(eval_dataset, str):
-            eval_dataset = self.recipe.prepare(eval_dataset)
+            eval_dataset = self._prepare(eval_dataset)
         return super().get_eval_dataloader(eval_dataset)
 
-    def get_test_dataloader(self, test_dataset: Dataset) -> DataLoader:
-        return super().get_test_dataloader(self.recipe.prepare(test_dataset, need_labels=False))
+    def get_test_dataloader(self, test_dataset: Data) -> DataLoader:
+        return super().get_test_dataloader(self._prepare(test_dataset, need_labels=False))
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         """Create the usual optimizer, and move the bottleneck to groups with their own learning rates."""
+        if self.sharding:  # only now, after any checkpoint has been loaded
+            self.sharding.apply()
         if self.optimizer is not None:
             return self.optimizer
         optimizer = super().create_optimizer(model)
@@ -144,10 +166,12 @@ class CBTrainer(Trainer):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
         batches, num_items_in_batch = super().get_batch_samples(epoch_iterator, num_batches, device)
-        counts = [self.recipe.term_counts(batch) for batch in batches]
-        totals = torch.tensor([sum(each[name] for each in counts) for name in TERM_WEIGHTS], device=device).float()
-        # The mean over processes, because their gradients are averaged.
-        self._update_counts = dict(zip(TERM_WEIGHTS, self.accelerator.reduce(totals, "mean"), strict=True))
+        if batches:
+            counts = [self.recipe.term_counts(batch) for batch in batches]
+            sums = (sum(each[name] for each in counts) for name in TERM_WEIGHTS)
+            totals = torch.stack([torch.as_tensor(each).to(device, non_blocking=True) for each in sums]).float()
+            # The mean over processes, because their gradients are averaged.
+            self._update_counts = dict(zip(TERM_WEIGHTS, self.accelerator.reduce(totals, "mean"), strict=True))
         return [self.recipe.training_inputs(batch, self.state.global_step) for batch in batches], num_items_in_batch
 
     def compute_loss(
@@ -159,39 +183,113 @@ class CBTrainer(Trainer):
     ) -> Any:
         """The task loss plus each of the model's other terms times its weight."""
         counts = self.recipe.term_counts(inputs)
+        if model.training and not return_outputs:
+            inputs = inputs | self.recipe.training_settings
         loss, outputs = super().compute_loss(model, inputs, return_outputs=True, num_items_in_batch=num_items_in_batch)
-        in_update = model.training and bool(self._update_counts)
+        in_update, terms = model.training and bool(self._update_counts), outputs.get("loss_terms", {})
         means = self._train_means if model.training else self._eval_means
+        if model.training:
+            self.divergence.add({"task": loss, **terms}, self.state.global_step + 1)
+            if loss.is_cpu:  # elsewhere a check would wait for the device, so it comes with the logs and saves
+                self.divergence.check()
 
         rows = counts["elastic_net"]
         share_of_rows = rows / self._update_counts["elastic_net"] if in_update else 1
         means.add("task", loss.mean() / share_of_rows, rows)
-        for name, term in outputs.get("loss_terms", {}).items():
+        for name, term in terms.items():
             share = counts[name] / self._update_counts[name].clamp(min=1e-9) if in_update else 1
             loss = loss + getattr(self.args, TERM_WEIGHTS[name]) * share * term
             means.add(name, term.mean(), counts[name])
         return (loss, outputs) if return_outputs else loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            self.divergence.check()
         if "loss" in logs:
             logs.update(self._train_means.take(self.accelerator.reduce))
         super().log(logs, start_time)
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
-        self._eval_means = _RunningMeans()
+        if self.sharding:
+            self.sharding.apply()
+        self._eval_means = RunningMeans()
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         means = self._eval_means.take(self.accelerator.reduce)
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in means.items()})
+        if metric_key_prefix.startswith("eval"):
+            metrics = {name.removeprefix(f"{metric_key_prefix}_"): value for name, value in output.metrics.items()}
+            self.recipe.record(metrics, output.num_samples)
         return output
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save a model that `AutoModel` opens: merged after PEFT, with its tokenizer and code, and with no pickle."""
-        if _internal_call and output_dir is not None:  # a checkpoint, for resuming
-            return super().save_model(output_dir, _internal_call=True)
+        is_checkpoint = _internal_call and output_dir is not None
+        if is_checkpoint:
+            self.divergence.check()
+        model = self.sharding.whole_model() if self.sharding else self.model
+        folder, repo_id = output_dir or self.args.output_dir, self.hub_model_id
         if self.args.should_save:
-            merged(self.model).save_pretrained(output_dir or self.args.output_dir)
+            if is_checkpoint:
+                model.save_pretrained(folder)
+            elif self.args.save_adapter:
+                save_adapter(model, folder, repo_id)
+            else:
+                merged(model).save_pretrained(folder, repo_id=repo_id)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Each save writes the card, and the Trainer's own would replace it."""
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not self.sharding:
+            return super()._save_optimizer_and_scheduler(output_dir)
+        os.makedirs(output_dir, exist_ok=True)
+        torch.save([self.optimizer.state_dict(), self.lr_scheduler.state_dict()], self._shard_file(output_dir))
+        self.accelerator.wait_for_everyone()
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not (self.sharding or any(Path(checkpoint).glob("optimizer_*_of_*.pt"))):
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        if not (self.sharding and self._shard_file(checkpoint).exists()):
+            raise ValueError(f"Resume from {checkpoint} with the `fsdp` and the number of processes that wrote it.")
+        optimizer, scheduler = torch.load(self._shard_file(checkpoint), weights_only=True)
+        self.optimizer.load_state_dict(optimizer)
+        self.lr_scheduler.load_state_dict(scheduler)
+
+    def _shard_file(self, checkpoint: str) -> Path:
+        return Path(checkpoint, f"optimizer_{self.args.process_index}_of_{self.args.world_size}.pt")
+
+
+def _settled_arguments(
+    args: CBTrainingArguments | None, recipe: type[Recipe], data: Data | None, uses_peft: object
+) -> CBTrainingArguments:
+    """A checked copy, with the recipe's defaults filled in."""
+    if args is not None and not isinstance(args, CBTrainingArguments):
+        raise TypeError(f"`args` must be `CBTrainingArguments`, got {type(args).__name__}.")
+    args = CBTrainingArguments() if args is None else copy.copy(args)
+    if args.deepspeed or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+        raise ValueError(
+            "DeepSpeed and accelerate's own FSDP would shard the bottleneck, which the fits need whole. Launch as "
+            "for DDP, and pass `fsdp=True`."
+        )
+    if args.fsdp:
+        if args.world_size == 1 or args.load_best_model_at_end:
+            raise ValueError("`fsdp` needs several processes, and cannot be combined with `load_best_model_at_end`.")
+        args.place_model_on_device = False
+    if args.save_adapter and not uses_peft:
+        raise ValueError("`save_adapter` needs an adapter. Pass `peft_config`.")
+    if isinstance(data, IterableDataset):
+        if args.class_weights is not None:
+            raise ValueError("`class_weights` are scaled over all the rows, so they cannot be used with a stream.")
+        if args.accelerator_config.dispatch_batches is None:  # batches of different lengths cannot be joined
+            args.accelerator_config = copy.copy(args.accelerator_config)
+            args.accelerator_config.dispatch_batches = False
+    schedule = recipe.schedule(len(data) if isinstance(data, Dataset) else 0, args, bool(uses_peft))
+    for name, value in {"label_names": ["labels"], **schedule, **recipe.defaults}.items():
+        if getattr(args, name) is None:
+            setattr(args, name, value)
+    return args
 
 
 class _RecipeCallback(TrainerCallback):
@@ -205,7 +303,7 @@ class _RecipeCallback(TrainerCallback):
 
     def on_step_begin(self, args: CBTrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         recipe = self.trainer.recipe
-        recipe.before_step(self.trainer.train_dataset, state.global_step, state.max_steps)
+        self._run(partial(recipe.before_step, self.trainer.fit_rows, state.global_step, state.max_steps))
         if state.global_step == 0:
             # The first fit writes parameters, and DDP would never bring those back together if rounding differed.
             broadcast([parameter.data for parameter in recipe.model.bottleneck.parameters()])
@@ -214,21 +312,12 @@ class _RecipeCallback(TrainerCallback):
         validation = self.trainer.eval_dataset
         if isinstance(validation, dict):
             validation = next(iter(validation.values()), None)
-        self.trainer.recipe.finish(self.trainer.train_dataset, validation)
+        if isinstance(validation, IterableDataset):
+            validation = first_rows(validation)
+        self._run(partial(self.trainer.recipe.finish, self.trainer.fit_rows, validation))
 
-
-class _RunningMeans:
-    """Weighted means of the loss terms, kept on the device until they are logged."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, Tensor] = {}
-
-    def add(self, name: str, value: Tensor, count: Tensor) -> None:
-        pair = torch.stack([value.detach().float(), torch.ones_like(value, dtype=torch.float32)]) * count
-        self.sums[name] = self.sums.get(name, 0) + pair
-
-    def take(self, sum_over_processes: Callable[[Tensor], Tensor]) -> dict[str, float]:
-        """Return the means of the terms that had anything to average, and start afresh."""
-        pairs = {name: sum_over_processes(pair).tolist() for name, pair in self.sums.items()}
-        self.sums = {}
-        return {f"{name}_loss": total / count for name, (total, count) in pairs.items() if count}
+    def _run(self, fit: Callable[[], None]) -> None:
+        if self.trainer.sharding:
+            self.trainer.sharding.run(fit)
+        else:
+            fit()

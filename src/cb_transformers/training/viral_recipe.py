@@ -76,6 +76,10 @@ class VIRALRecipe(Recipe):
     def prepare_training(self, data: Dataset) -> Dataset:
         return with_loss_weights(self.prepare(data), self.model.config, self.args.class_weights)
 
+    def begin(self) -> None:
+        self._label_sources.insert(0, "the dual encoder's similarity between a picture and each concept")
+        super().begin()
+
     def term_counts(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         counts = super().term_counts(batch)
         return counts | {"concept": counts["alignment"]}

@@ -1,0 +1,111 @@
+"""A language model's concepts along a text, and how much each pushed each token."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from tokenizers.decoders import DecodeStream
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..data.tokens import token_limit
+from ..models.backbone import evaluating
+from ..models.intervention import apply_rule
+from .decisions import UNSUPERVISED
+from .pages import Block, Heading, Marked, Paragraph, Showable, Table
+
+
+@dataclass
+class Token:
+    """
+    Args:
+        concepts: What the model reads of the text up to and including this token.
+        pushes: What each concept, as it stood at the token before, added to this token's logit, beyond what it added
+            to the mean logit of the vocabulary.
+    """
+
+    text: str
+    id: int
+    concepts: dict[str, float]
+    pushes: dict[str, float]
+
+
+@dataclass(repr=False)
+class TokenExplanation(Showable):
+    """
+    Args:
+        concepts: The reading of the whole text, for the concepts that are shown.
+        intervened: The concepts that were set.
+    """
+
+    concepts: dict[str, float]
+    tokens: list[Token]
+    truncated: bool
+    intervened: list[str] | None = None
+    removed: list[str] | None = None
+    warning: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+    def blocks(self) -> list[Block]:
+        blocks: list[Block] = [Paragraph(self.warning, warning=True)] if self.warning else []
+        scale = max((abs(push) for token in self.tokens for push in token.pushes.values()), default=0) or 1
+        for name, score in self.concepts.items():
+            read = Marked([(token.text, min(1, token.concepts[name])) for token in self.tokens])
+            pushed = Marked([(token.text, token.pushes[name] / scale) for token in self.tokens])
+            most = sorted((t for t in self.tokens if t.pushes[name] > 0), key=lambda token: -token.pushes[name])[:5]
+            listed = ", ".join(f"{token.text.strip()} {token.pushes[name]:+.2f}" for token in most)
+            set_by = ", set by you" if name in (self.intervened or ()) else ""
+            blocks.append(Heading(f"{name} ({score:.2f}{set_by})"))
+            blocks.append(Table(["", ""], [["read", read], ["pushed", pushed], ["most", listed]]))
+        if self.removed:
+            blocks.append(Paragraph(f"Removed: {', '.join(self.removed)}."))
+        return blocks + [Paragraph("The end of the text was not read.")] * self.truncated
+
+
+def explain_tokens(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    ids: list[int],
+    start: int,
+    rule: Tensor,
+    top: int | None,
+) -> TokenExplanation:
+    """Explain `ids` from `start` on. The concepts shown are those that `rule` sets, and then those read most."""
+    limit, names = token_limit(model, tokenizer), model.config.concept_names
+    truncated, ids = len(ids) > limit, ids[:limit]
+    if not 0 < start < len(ids):
+        raise ValueError(f"There is no token to explain after the prompt, within the {limit:,} that the model reads.")
+    with evaluating(model):
+        tokens = torch.tensor([ids], device=model.device)
+        out = model(tokens, attention_mask=torch.ones_like(tokens), use_cache=False, logits_to_keep=1)
+        whole = model.bottleneck.read_text(out.concept_logits[:, start:], torch.ones_like(tokens[:, start:]))[0]
+        pushes = apply_rule(out.predicted_concepts, rule)[0, start - 1 : -1] * centred_weights(model, ids[start:])
+    touched = rule[0, 1] != 1
+    switched = touched & (rule[0] != 0).any(0)  # which leaves out the rivals that "on" sets to 0
+    shown = (whole + switched * (1 + whole.max())).argsort(descending=True, stable=True)[:top].tolist()
+
+    def by_name(values: Tensor) -> dict[str, float]:
+        return dict(zip((names[index] for index in shown), values[shown].tolist(), strict=True))
+
+    decoder = DecodeStream(ids[:start], skip_special_tokens=False)
+    return TokenExplanation(
+        concepts=by_name(whole),
+        tokens=[
+            Token(decoder.step(tokenizer.backend_tokenizer, token) or "", token, by_name(read), by_name(push))
+            for token, read, push in zip(ids[start:], out.predicted_concepts[0, start:], pushes, strict=True)
+        ],
+        truncated=truncated,
+        intervened=[name for name, is_set in zip(names, touched.tolist(), strict=True) if is_set] or None,
+        removed=model.removed_concepts or None,
+        warning=None if model.config.concepts_supervised else UNSUPERVISED,
+    )
+
+
+@torch.no_grad()
+def centred_weights(model: PreTrainedModel, tokens: list[int] | slice) -> Tensor:
+    """`(tokens, concepts)` weights, less their mean over the vocabulary, which moves no probability."""
+    head = model.lm_head.weight
+    mean = head.mean(0, keepdim=True, dtype=torch.float32)
+    return model.bottleneck.token_weights(head[tokens]) - model.bottleneck.token_weights(mean)

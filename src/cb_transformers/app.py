@@ -1,0 +1,162 @@
+"""The browser app. Users' text reaches the page only in text fields, or escaped by `analysis.pages`."""
+
+from collections.abc import Iterator
+from heapq import nlargest
+from typing import Any
+
+import gradio as gr
+from starlette.middleware import Middleware
+from transformers import PreTrainedModel
+
+from .analysis.decisions import Explanation
+from .analysis.explaining import explain
+from .analysis.pages import Paragraph, as_html
+from .analysis.reading import as_pictures, read_embeddings, read_text_runs, reads_pictures, writes_text
+from .analysis.streaming import prompt_tokens, stream
+from .concepts.picture_embeddings import PictureEmbedder
+from .models.printable import printable
+
+SHOWN_CONCEPTS = 8
+MAX_UPLOAD = "50mb"
+# Gradio's page would otherwise fetch fonts and a script from other hosts.
+POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'"
+
+
+def launch(model: PreTrainedModel, host: str, port: int | None, share: bool, **settings: Any) -> Any:
+    """Each setting that Gradio would take from the environment, to share more, is spelt out."""
+    with gr.Blocks(title="Concepts", analytics_enabled=False, delete_cache=(3600, 3600)) as page:
+        (_writer if writes_text(model) else _classifier)(model)
+    return page.launch(
+        server_name=host,
+        server_port=port,
+        share=share,
+        ssr_mode=False,
+        mcp_server=False,
+        enable_monitoring=False,
+        max_file_size=MAX_UPLOAD,
+        footer_links=[],
+        theme=gr.themes.Base(font=["system-ui", "sans-serif"], font_mono=["monospace"]),
+        app_kwargs={"middleware": [Middleware(_OwnHostOnly)]},
+        **settings,
+    )
+
+
+class _OwnHostOnly:
+    def __init__(self, app: Any) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        async def send_with_policy(message: Any) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (b"content-security-policy", POLICY.encode())]
+            await send(message)
+
+        await self.app(scope, receive, send_with_policy)
+
+
+def _choices(model: PreTrainedModel) -> list[tuple[str, int]]:
+    removed = set(model.removed_concepts)
+    return [(printable(name), index) for index, name in enumerate(model.config.concept_names) if name not in removed]
+
+
+def _problem(error: Exception) -> str:
+    return as_html([Paragraph(str(error), warning=True)])
+
+
+def _classifier(model: PreTrainedModel) -> None:
+    names = model.config.concept_names
+    with gr.Row():
+        with gr.Column(scale=2):
+            if reads_pictures(model):
+                subject: Any = gr.Image(
+                    type="filepath", image_mode=None, sources=["upload", "clipboard"], label="Picture"
+                )
+            else:
+                subject = gr.Textbox(label="Text", lines=4)
+            button = gr.Button("Explain", variant="primary")
+            concept = gr.Dropdown(_choices(model), label="Concept to move")
+            slider = gr.Slider(0, 1 if model.config.recipe == "default" else 3, step=0.01, label="Activation")
+        with gr.Column(scale=3):
+            answer = gr.HTML(elem_id="answer")
+    settings, activations = gr.State({}), gr.State({})
+
+    def show(given: Any, intervene: dict[str, float]) -> tuple[str, Explanation | None]:
+        try:
+            if not given or not given.strip():
+                raise ValueError(f"Enter a {'picture' if reads_pictures(model) else 'text'} first.")
+            explanation = explain(model, given, intervene=intervene, top=SHOWN_CONCEPTS)
+        except ValueError as error:
+            return _problem(error), None
+        if reads_pictures(model):
+            explanation.subject = None  # it is on the page already
+        return as_html(explanation.blocks()), explanation
+
+    def start(given: Any) -> tuple[Any, ...]:
+        html, explanation = show(given, {})
+        if explanation is None or not explanation.concepts:
+            return html, {}, {}, gr.skip(), gr.skip()
+        first = explanation.concepts[0]
+        return html, {}, _activations(model, given), names.index(first.name), round(first.activation, 2)
+
+    def choose(index: int, intervene: dict[str, float], read: dict[str, float]) -> float:
+        return round((read | intervene).get(names[index], 0), 2)
+
+    def move(given: Any, index: int, value: float, intervene: dict[str, float]) -> tuple[str, dict[str, float]]:
+        intervene = intervene | {names[index]: value}
+        return show(given, intervene)[0], intervene
+
+    button.click(start, subject, [answer, settings, activations, concept, slider])
+    concept.input(choose, [concept, settings, activations], slider)
+    slider.input(
+        move,
+        [subject, concept, slider, settings],
+        [answer, settings],
+        trigger_mode="always_last",
+        show_progress="hidden",
+    )
+
+
+def _activations(model: PreTrainedModel, given: Any) -> dict[str, float]:
+    """Of all concepts, and not only of those that count for the answer."""
+    if reads_pictures(model):
+        embedder = PictureEmbedder.of(model)
+        reading = read_embeddings(model, embedder.compute([embedder.pixels(as_pictures([given]).open(0))]))
+    else:
+        reading = next(read_text_runs(model, [given]))
+    return dict(zip(model.config.concept_names, reading.concepts[0].tolist(), strict=True))
+
+
+def _writer(model: PreTrainedModel) -> None:
+    names = model.config.concept_names
+    with gr.Row():
+        with gr.Column(scale=2):
+            prompt = gr.Textbox(label="Message" if model.config.trained_on_chats else "Prompt", lines=3)
+            on, off = (gr.Dropdown(_choices(model), multiselect=True, label=f"Turn {each}") for each in ("on", "off"))
+            length = gr.Slider(8, 256, value=48, step=8, label="Tokens")
+            with gr.Row():
+                button, stop = gr.Button("Generate", variant="primary"), gr.Button("Stop")
+        with gr.Column(scale=3):
+            text = gr.Textbox(label="Generated", lines=4, interactive=False)
+            answer = gr.HTML(elem_id="answer")
+
+    def write(given: str, on: list[int], off: list[int], tokens: int) -> Iterator[tuple[str, str]]:
+        written, given, ids = "", given or "", []
+        intervene = {names[index]: value for chosen, value in ((on, "on"), (off, "off")) for index in chosen or ()}
+        try:
+            if both := set(on or ()) & set(off or ()):
+                raise ValueError(f"“{names[both.pop()]}” cannot be both on and off.")
+            for step in stream(model, given, intervene=intervene, do_sample=True, max_new_tokens=tokens):
+                written, ids = written + step.text, ids + step.token_ids
+                reading = ", ".join(
+                    f"{name} {step.concepts[name]:.2f}" for name in nlargest(3, names, key=step.concepts.get)
+                )
+                yield written, as_html([Paragraph(f"Reading: {reading}")])
+            whole = prompt_tokens(model, model.processing_class, given) + ids
+            yield (
+                written,
+                as_html(explain(model, whole, prompt=given, intervene=intervene, top=3).blocks()) if ids else "",
+            )
+        except ValueError as error:
+            yield written, _problem(error)
+
+    stop.click(None, cancels=button.click(write, [prompt, on, off, length], [text, answer], show_progress="hidden"))
