@@ -104,7 +104,7 @@ def test_a_generation_is_steered_and_then_explained(page, pretrained, tmp_path):
         page.get_by_role("option").last.click()
         page.get_by_label("Prompt").click()
         page.get_by_role("button", name="Generate").click()
-        answer.get_by_text("set by you").wait_for()
+        answer.get_by_text("set by you").first.wait_for()
         assert NASTY in answer.inner_text()
         assert page.get_by_label("Generated").input_value().split()[0] in tiny.WORDS["sky"]
 

@@ -132,7 +132,11 @@ def test_pictures_with_true_directions_pass_and_shuffled_ones_are_flagged(tmp_pa
             data, table[[vision.CLASSES.index(name) for name in data["label"]]], vision.CONCEPTS
         )
 
-    model, train, test = vision.classifier(), labelled(vision.picture_data(48)), labelled(vision.picture_data(30, 1))
+    encoder = vision.save_encoder(tmp_path / "encoder")
+    model = cbt.VIRALForImageClassification.from_backbone(
+        encoder, vision.CONCEPTS, vision.CLASSES, concepts_per_image=2
+    )
+    train, test = labelled(vision.picture_data(48)), labelled(vision.picture_data(30, 1))
     cbt.CBTrainer(model, tiny.arguments(tmp_path, max_steps=30), train_dataset=train).train()
     report = cbt.audit(model.eval(), test, train_data=train)
     assert (report.flags, model.training) == ([], False)
@@ -140,7 +144,7 @@ def test_pictures_with_true_directions_pass_and_shuffled_ones_are_flagged(tmp_pa
     assert "data:image/jpeg" in report.to_html()
     model.config.concept_names = [*vision.CONCEPTS[1:], vision.CONCEPTS[0]]
     assert cbt.audit(model, test).flags == ["concept_agreement_gain"]
-    unlabelled = cbt.audit(model, vision.picture_data(30, 1), scorer=vision.save_encoder(tmp_path / "encoder"))
+    unlabelled = cbt.audit(model, vision.picture_data(30, 1))
     assert "own dual encoder" in unlabelled["concept_agreement"].sentence
 
 

@@ -44,10 +44,10 @@ def test_a_generation_pipeline_steers(pipeline, tmp_path):
     (model := tiny.scrambled(tiny.language_model())).save_pretrained(tmp_path)
     settings = {"max_new_tokens": 4, "do_sample": False}
     plain, steered = (
-        model.generate(**tiny.batch(model, ["the"]), intervene=each, **settings) for each in (None, "sky")
+        model.generate(**tiny.batch(model, ["the"]), intervene=each, **settings) for each in (None, {"sky": -9})
     )
     assert not torch.equal(plain, steered)
-    [found] = pipeline("text-generation", str(tmp_path))("the", intervene="sky", return_tensors=True, **settings)
+    [found] = pipeline("text-generation", str(tmp_path))("the", intervene={"sky": -9}, return_tensors=True, **settings)
     assert found["generated_token_ids"] == steered[0].tolist()
 
 

@@ -34,7 +34,9 @@ def train_and_save(trainer: cbt.CBTrainer, out: Path) -> None:
     # Once its pictures are embedded, an image classifier trains in less time than its checkpoints would take.
     if trainer.model.main_input_name == "input_ids":
         args.output_dir, args.save_total_limit = str(checkpoints), 1
-        args.save_strategy, args.save_steps = SaveStrategy.STEPS, CHECKPOINT_SHARE
+        # Batches that are grouped by length come back in the same order only from the start of an epoch.
+        args.save_strategy = SaveStrategy.STEPS if args.train_sampling_strategy == "random" else SaveStrategy.EPOCH
+        args.save_steps = CHECKPOINT_SHARE
     if resuming := any(checkpoints.glob("checkpoint-*")):
         note("Going on from where the same command was interrupted.")
     with redirect_stdout(sys.stderr):  # where the Trainer prints its logs

@@ -1,8 +1,8 @@
 """The `concept_labels` column, and the user's own columns of labels.
 
 The column is a fixed-size list of floats, which is some fifty times faster to read than a struct with a field per
-concept. The names are kept as JSON in the `id` of its element type, and the scorers in that of the list. Both
-survive `map`, `select`, `save_to_disk` and Parquet.
+concept. The names and the scorers are kept as JSON in the `id` of its element type, which
+survives `map`, `select`, `save_to_disk` and Parquet.
 """
 
 import json
@@ -25,19 +25,24 @@ def with_concept_labels(
     data: Dataset, labels: NDArray[np.float32], names: Sequence[str], sources: Sequence[str] = ()
 ) -> Dataset:
     data = without_stored_labels(data)
-    feature = List(Value("float32", id=json.dumps(list(names))), length=len(names), id=json.dumps(list(sources)))
+    notes = json.dumps({"names": list(names), "sources": list(sources)})
+    feature = List(Value("float32", id=notes), length=len(names))
     return data.add_column(COLUMN, pa.FixedSizeListArray.from_arrays(labels.ravel(), len(names)), feature=feature)
 
 
 def stored_names(data: Dataset) -> list[str]:
     """The concepts that `concept_labels` names, if any."""
-    element = getattr(data.features.get(COLUMN), "feature", None)
-    return json.loads(element.id) if element is not None and getattr(element, "id", None) else []
+    return _notes(data).get("names", [])
 
 
 def label_sources(data: Dataset) -> list[str]:
     """The scorers that wrote into `concept_labels`, in words."""
-    return json.loads(getattr(data.features.get(COLUMN), "id", None) or "[]")
+    return _notes(data).get("sources", [])
+
+
+def _notes(data: Dataset) -> dict[str, list[str]]:
+    element = getattr(data.features.get(COLUMN), "feature", None)
+    return json.loads(getattr(element, "id", None) or "{}")
 
 
 def read_concept_labels(data: Dataset, names: Sequence[str], reserved: Collection[str] = ()) -> NDArray[np.float32]:

@@ -5,6 +5,7 @@ import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import torch
@@ -39,6 +40,17 @@ def keep_trainable(model: nn.Module) -> None:
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
             module.state_dict()  # which unpacks in place
+
+
+def keep_in_memory(module: nn.Module) -> None:
+    """Undo what `device_map` did to offload a small module whose weights are read outside its `forward`."""
+    if any(weight.is_meta for weight in module.parameters()):
+        accelerate = import_module("accelerate")  # a plain import would be required of all who load the saved code
+        weights = import_module("accelerate.utils.modeling").get_state_dict_offloaded_model(module)
+        device = next(module.buffers()).device
+        accelerate.hooks.remove_hook_from_module(module, recurse=True)
+        weights = {name: weight.to(device, torch.float32) for name, weight in weights.items()}
+        module.load_state_dict(module.state_dict() | weights, assign=True)
 
 
 def load_backbone(backbone: BackboneLike, auto_class: type, loader_kwargs: dict[str, Any]) -> PreTrainedModel:

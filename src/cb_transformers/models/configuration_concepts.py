@@ -55,6 +55,10 @@ class ConceptConfig(PreTrainedConfig):
                 f"This checkpoint has format version {self.format_version}, and this code reads versions up to "
                 f"{FORMAT_VERSION}. Upgrade cb-transformers to open it."
             )
+        if ".safetensors" not in kwargs.get("transformers_weights", ".safetensors"):
+            raise ValueError(
+                "This config names a file of weights that is not safetensors, and a pickle is never read."
+            )
         if self.recipe not in ("default", "published"):
             raise ValueError(f"`recipe` must be 'default' or 'published', got {self.recipe!r}.")
         self.concept_names = list(self.concept_names)

@@ -14,7 +14,7 @@ from huggingface_hub import HfApi
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .backbone import UnsupportedBackboneError, require_quantization_extra
+from .backbone import UnsupportedBackboneError, keep_in_memory, require_quantization_extra
 from .bottleneck import Bottleneck
 from .checkpoints import check_tensors, naming_damage, refuse_pickled_adapter
 from .concept import Concept, concept_index, config_fields
@@ -138,6 +138,7 @@ class ConceptTaskModel(ConceptPreTrainedModel):
         kwargs |= {"output_loading_info": True, "use_safetensors": True, "ignore_mismatched_sizes": True}
         with naming_damage(source):
             model, info = super().from_pretrained(source, *args, **kwargs)
+        keep_in_memory(model.bottleneck)
         check_tensors(model, info, source)
         own = model._find_processor(adapter, kwargs) if adapter else None
         model.processing_class = own or model._find_processor(source, kwargs)

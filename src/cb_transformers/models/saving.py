@@ -64,8 +64,10 @@ def staged_save(folder: str | os.PathLike) -> Iterator[Path]:
         for path in filter(Path.is_file, stage.rglob("*")):
             with open(path, "rb+") as file:
                 os.fsync(file.fileno())
-    except BaseException:
+    except BaseException as error:
         shutil.rmtree(stage, ignore_errors=True)
+        if isinstance(error, OSError) or "os error" in str(error):  # as the libraries written in Rust report it
+            raise OSError(f"Cannot save the model in {str(folder)!r}, which is as it was: {error}") from error
         raise
     os.replace(stage / config, folder / config)
     finish_save(folder)

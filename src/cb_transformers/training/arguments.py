@@ -65,6 +65,10 @@ class CBTrainingArguments(TrainingArguments):
     # Saving
     save_adapter: bool = _argument(False, "With PEFT: save the adapter with its bottleneck, and not a merged model.")
 
+    @property
+    def place_model_on_device(self) -> bool | None:
+        return False if self.fsdp else super().place_model_on_device
+
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             is_ours = name.endswith("_weight") or name in (

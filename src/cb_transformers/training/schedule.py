@@ -23,7 +23,9 @@ def default_schedule(rows: int, device: torch.device, epochs: float | None = Non
 
 def language_schedule(rows: int, device: torch.device, epochs: float | None = None) -> dict[str, Any]:
     """The same with one epoch, or as many as make 100 steps, up to 3. More would learn the texts by heart."""
-    return default_schedule(rows, device, epochs or min(3, math.ceil(100 / math.ceil(rows / BATCH_SIZE))))
+    epochs = epochs or min(3, math.ceil(100 / math.ceil(rows / BATCH_SIZE)))
+    # The Trainer cannot resume batches that are grouped by length in the middle of an epoch.
+    return default_schedule(rows, device, epochs) | {"train_sampling_strategy": "random"}
 
 
 def device_settings(device: torch.device) -> dict[str, Any]:

@@ -87,7 +87,6 @@ class CBTrainer(Trainer):
         if recipe_class is None:
             raise TypeError(f"`CBTrainer` needs a model made by `from_backbone`, got {type(model).__name__}.")
         args = _settled_arguments(args, recipe_class, train_dataset, peft_config or isinstance(model, PeftModel))
-        shards, args.fsdp, args.fsdp_plugin_args = args.fsdp, None, None  # accelerate would shard the bottleneck too
 
         self.recipe = recipe_class(task_model(model), processing_class, args)
         self.fit_rows: Dataset | None = None
@@ -102,7 +101,7 @@ class CBTrainer(Trainer):
 
         set_seed(args.seed)  # an adapter is drawn at random
         model = with_adapter(model, peft_config)
-        self.sharding = Sharding(model, args.device) if shards else None
+        self.sharding = Sharding(model, args.device) if args.fsdp else None
         super().__init__(
             model=model,
             args=args,
@@ -276,7 +275,9 @@ def _settled_arguments(
     if args.fsdp:
         if args.world_size == 1 or args.load_best_model_at_end:
             raise ValueError("`fsdp` needs several processes, and cannot be combined with `load_best_model_at_end`.")
-        args.place_model_on_device = False
+        if options := [key for key, value in args.fsdp_config.items() if value and key != "version"]:
+            raise ValueError(f"`CBTrainer` shards in one way, and would ignore {options} in `fsdp_config`.")
+        args.fsdp_plugin_args = None  # accelerate would shard the bottleneck too
     if args.save_adapter and not uses_peft:
         raise ValueError("`save_adapter` needs an adapter. Pass `peft_config`.")
     if isinstance(data, IterableDataset):
