@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,13 +20,30 @@ JUDGE_START = 3000
 
 
 def parse_arguments(description: str | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("data", type=Path, help="AG News, as train.jsonl, validation.jsonl and test.jsonl")
-    parser.add_argument("--split", choices=["test", "validation"], default="test", help="tune on validation only")
+    parser = data_parser(description, "AG News, as train.jsonl, validation.jsonl and test.jsonl")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--reuse", action="store_true", help="measure the model of ours that the last run trained")
-    parser.add_argument("--cache", type=Path, default=CACHE)
     return parser.parse_args()
+
+
+def data_parser(description: str | None, data_help: str = "a folder per data set") -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help=data_help)
+    parser.add_argument("--split", choices=["test", "validation"], default="test", help="tune on validation only")
+    parser.add_argument("--cache", type=Path, default=CACHE)
+    return parser
+
+
+def time_ratio(ours: Callable[[], object], theirs: Callable[[], object], rounds: int) -> list[str]:
+    """Run the two in turn, after a warm-up. Return their median seconds, and the median ratio with its quartiles."""
+    seconds = np.zeros((rounds + 1, 2))
+    for nth, row in enumerate(seconds):
+        for side in (0, 1) if nth % 2 else (1, 0):
+            start = time.perf_counter()
+            (ours, theirs)[side]()
+            row[side] = time.perf_counter() - start
+    low, middle, high = np.percentile(seconds[1:, 0] / seconds[1:, 1], [25, 50, 75])
+    return [*(f"{median:.3g}" for median in np.median(seconds[1:], axis=0)), f"{middle:.3f} ({low:.3f} to {high:.3f})"]
 
 
 def read_rows(folder: Path, split: str) -> list[dict[str, str]]:

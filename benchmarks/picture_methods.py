@@ -82,14 +82,22 @@ class Methods:
     def proposed(self) -> cbt.ConceptSet:
         return cbt.propose_concepts(self.data.train, encoder=self.encoder, seed=self.seed)
 
-    def viral(
+    def viral(self, *args: Any, **kwargs: Any) -> Answer:
+        model = self.trained(*args, **kwargs)
+        with torch.no_grad():
+            logits, read, reading = model.bottleneck(self.embeds[1])
+        if model.config.recipe == "published":
+            return Answer(logits.argmax(1).cpu(), baselines.top(reading.gate, 1).cpu(), model.config.num_concepts)
+        return Answer(logits.argmax(1).cpu(), read.cpu() > 0)
+
+    def trained(
         self,
         concepts: cbt.ConceptSet | None = None,
         directions: Tensor | None = None,
         labelled: bool = False,
         alignment_loss_weight: float = cbt.CBTrainingArguments.alignment_loss_weight,
         **config: Any,
-    ) -> Answer:
+    ) -> cbt.VIRALForImageClassification:
         concepts = concepts or cbt.ConceptSet(self.data.attributes)
         classes = self.data.train.features["label"].names
         rows = Dataset.from_dict({"image_embeds": self.embeds[0].numpy(), "label": [classes[i] for i in self.labels]})
@@ -104,8 +112,4 @@ class Methods:
             settings = {"save_strategy": "no", "disable_tqdm": True, "seed": self.seed, "dataloader_pin_memory": False}
             args = cbt.CBTrainingArguments(folder, alignment_loss_weight=alignment_loss_weight, **settings)
             train_quietly(cbt.CBTrainer(model, args, train_dataset=rows))
-        with torch.no_grad():
-            logits, read, reading = model.eval().bottleneck(self.embeds[1])
-        if model.config.recipe == "published":
-            return Answer(logits.argmax(1).cpu(), baselines.top(reading.gate, 1).cpu(), len(concepts))
-        return Answer(logits.argmax(1).cpu(), read.cpu() > 0)
+        return model.eval()

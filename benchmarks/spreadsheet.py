@@ -119,7 +119,12 @@ class Comparison:
             train(str(rows), out, eval_data=str(validation), device="cpu", **shared, **flags)
 
 
-def parse_arguments() -> argparse.Namespace:
+def cebab(data: Path, split: str, cache: Path) -> Comparison:
+    """For the other benchmarks: the default models on CEBaB, trained now or by an earlier run."""
+    return Comparison(parse_arguments([str(data), "--split", split, "--cache", str(cache), "--reuse"]), "cebab")
+
+
+def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder per data set, with train, validation and test.jsonl")
     parser.add_argument("--sets", nargs="+", default=[*STANDARD_SETS, "cebab"])
@@ -133,7 +138,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--no-judge", action="store_true", help="skip the slow check of proposed concepts")
     parser.add_argument("--reuse", action="store_true", help="measure the models of ours that the last run trained")
     parser.add_argument("--cache", type=Path, default=CACHE)
-    return parser.parse_args()
+    return parser.parse_args(arguments)
 
 
 def main() -> None:

@@ -77,7 +77,7 @@ def _classifier(model: PreTrainedModel) -> None:
             concept = gr.Dropdown(_choices(model), label="Concept to move")
             slider = gr.Slider(0, 1 if model.config.recipe == "default" else 3, step=0.01, label="Activation")
         with gr.Column(scale=3):
-            answer = gr.HTML(elem_id="answer")
+            answer = gr.HTML(elem_id="answer", apply_default_css=False)
     settings, activations = gr.State({}), gr.State({})
 
     def show(given: Any, intervene: dict[str, float]) -> tuple[str, Explanation | None]:
@@ -137,7 +137,7 @@ def _writer(model: PreTrainedModel) -> None:
                 button, stop = gr.Button("Generate", variant="primary"), gr.Button("Stop")
         with gr.Column(scale=3):
             text = gr.Textbox(label="Generated", lines=4, interactive=False)
-            answer = gr.HTML(elem_id="answer")
+            answer = gr.HTML(elem_id="answer", apply_default_css=False)
 
     def write(given: str, on: list[int], off: list[int], tokens: int) -> Iterator[tuple[str, str]]:
         written, given, ids = "", given or "", []

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -35,7 +36,7 @@ class TokenExplanation(Showable):
     """
     Args:
         concepts: The reading of the whole text, for the concepts that are shown.
-        intervened: The concepts that were set.
+        intervened: The concepts that were turned on or off, or set to other than 0.
     """
 
     concepts: dict[str, float]
@@ -56,9 +57,10 @@ class TokenExplanation(Showable):
             pushed = Marked([(token.text, token.pushes[name] / scale) for token in self.tokens])
             most = sorted((t for t in self.tokens if t.pushes[name] > 0), key=lambda token: -token.pushes[name])[:5]
             listed = ", ".join(f"{token.text.strip()} {token.pushes[name]:+.2f}" for token in most)
+            rows: list[Any] = [["read", read], ["pushed", pushed], ["most", listed]]
             set_by = ", set by you" if name in (self.intervened or ()) else ""
             blocks.append(Heading(f"{name} ({score:.2f}{set_by})"))
-            blocks.append(Table(["", ""], [["read", read], ["pushed", pushed], ["most", listed]]))
+            blocks.append(Table(["", ""], rows if listed else rows[:1]))
         if self.removed:
             blocks.append(Paragraph(f"Removed: {', '.join(self.removed)}."))
         return blocks + [Paragraph("The end of the text was not read.")] * self.truncated
@@ -82,8 +84,7 @@ def explain_tokens(
         out = model(tokens, attention_mask=torch.ones_like(tokens), use_cache=False, logits_to_keep=1)
         whole = model.bottleneck.read_text(out.concept_logits[:, start:], torch.ones_like(tokens[:, start:]))[0]
         pushes = apply_rule(out.predicted_concepts, rule)[0, start - 1 : -1] * centred_weights(model, ids[start:])
-    touched = rule[0, 1] != 1
-    switched = touched & (rule[0] != 0).any(0)  # which leaves out the rivals that "on" sets to 0
+    switched = (rule[0, 1] != 1) & (rule[0] != 0).any(0)  # which leaves out the rivals that "on" sets to 0
     shown = (whole + switched * (1 + whole.max())).argsort(descending=True, stable=True)[:top].tolist()
 
     def by_name(values: Tensor) -> dict[str, float]:
@@ -97,7 +98,7 @@ def explain_tokens(
             for token, read, push in zip(ids[start:], out.predicted_concepts[0, start:], pushes, strict=True)
         ],
         truncated=truncated,
-        intervened=[name for name, is_set in zip(names, touched.tolist(), strict=True) if is_set] or None,
+        intervened=[name for name, is_set in zip(names, switched.tolist(), strict=True) if is_set] or None,
         removed=model.removed_concepts or None,
         warning=None if model.config.concepts_supervised else UNSUPERVISED,
     )
@@ -106,6 +107,7 @@ def explain_tokens(
 @torch.no_grad()
 def centred_weights(model: PreTrainedModel, tokens: list[int] | slice) -> Tensor:
     """`(tokens, concepts)` weights, less their mean over the vocabulary, which moves no probability."""
-    head = model.lm_head.weight
+    with align_module_device(model.lm_head):  # `device_map` may have put it on disk
+        head = model.lm_head.weight
     mean = head.mean(0, keepdim=True, dtype=torch.float32)
     return model.bottleneck.token_weights(head[tokens]) - model.bottleneck.token_weights(mean)

@@ -58,6 +58,12 @@ class ConceptPreTrainedModel(PreTrainedModel):
         """The module that holds everything learned or fitted beside the backbone."""
         return self.base_model.cb_bottleneck
 
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go, also when `device_map` has put the first weights on disk."""
+        device = super().device
+        return self.bottleneck.kept.device if device.type == "meta" else device
+
     def _rule(self, intervene: Intervention | None, batch_size: int) -> Tensor | None:
         return None if intervene is None else self.bottleneck.rule(intervene, batch_size, self.config.concept_names)
 

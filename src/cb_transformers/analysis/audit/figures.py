@@ -95,10 +95,13 @@ class Audit(Showable):
         return [name for name, figure in self.figures.items() if figure.flagged]
 
     def add(self, name: str, estimate: Estimate, sentence: str, flagged: bool = False, if_nan: str = "") -> None:
+        low, high = estimate[1]
         if math.isnan(estimate[0]):
             self.skip(if_nan or "The rows are too few, or too much alike.", name)
         else:
-            self.figures[name] = Figure(*estimate, sentence, bool(flagged))
+            self.figures[name] = Figure(
+                estimate[0], (type(estimate[0])(low), type(estimate[0])(high)), sentence, bool(flagged)
+            )
 
     def skip(self, reason: str, *names: str) -> None:
         self.unmeasured |= dict.fromkeys(names, reason)

@@ -1,0 +1,76 @@
+"""Whether the audit passes true models and flags false ones, on CEBaB and on birds."""
+
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+
+import cb_transformers as cbt
+from cb_transformers.concepts.picture_embeddings import DualEncoder
+from cb_transformers.data.concept_labels import with_concept_labels
+
+from .common import data_parser, print_table
+from .concept_truth import human_labels
+from .picture_methods import Methods
+from .picture_sets import load_picture_set
+from .spreadsheet import cebab
+
+TEXT_FIGURES = ["accuracy", "concept_auc_within_class", "top_example_precision"]
+PICTURE_FIGURES = ["accuracy", "concept_agreement", "concept_agreement_gain"]
+
+Case = tuple[str, str, Any, Dataset]
+
+
+def text_cases(options: Namespace) -> Iterator[Case]:
+    comparison = cebab(options.data / "text", options.split, options.cache)
+    real, shuffled, bare = comparison.bottleneck("ours"), comparison.bottleneck("ours"), comparison.held_out
+    names = real.config.concept_names
+    shuffled.config.concept_names = [names[index] for index in np.random.default_rng(0).permutation(len(names))]
+    labelled = with_concept_labels(bare, human_labels(bare, names).astype(np.float32), names)
+    for name, model in (("real", real), ("shuffled names", shuffled)):
+        yield name, "human labels", model, labelled
+        yield name, "the default scorer", model, bare
+    yield "nonsense concepts", "the default scorer", comparison.bottleneck("nonsense"), bare
+
+
+def picture_cases(options: Namespace) -> Iterator[Case]:
+    data = load_picture_set(options.data / "images" / "cub50", options.split)
+    methods = Methods(data, DualEncoder(), "", seed=0)
+    names = [attribute.name for attribute in data.attributes]
+    labelled = with_concept_labels(data.held_out, data.human_labels, names)
+    noise = torch.randn(len(names), methods.embeds[0].shape[1], generator=torch.Generator().manual_seed(0))
+    for name, directions in (("the attributes' texts", None), ("random directions", noise)):
+        model = methods.trained(directions=directions)
+        yield name, "human labels", model, labelled
+        yield name, "the dual encoder", model, data.held_out
+
+
+def report(cases: Iterator[Case], figures: list[str], folder: Path | None) -> None:
+    rows = []
+    for name, judge, model, data in cases:
+        start, audit = time.perf_counter(), cbt.audit(model, data)
+        cells = [
+            f"{each.value:.3f} ({each.interval[0]:.3f} to {each.interval[1]:.3f})" if each else "not measurable"
+            for each in map(audit.figures.get, figures)
+        ]
+        rows.append([name, judge, *cells, ", ".join(audit.flags) or "none", f"{time.perf_counter() - start:.0f}"])
+        if folder is not None:
+            audit.save_html(folder / f"{name}, by {judge}.html")
+    print_table(["model", "judged by", *figures, "flags", "seconds"], rows)
+
+
+def main() -> None:
+    parser = data_parser(__doc__, "the folder that holds text/cebab and images/cub50")
+    parser.add_argument("--reports", type=Path, help="an existing folder for the HTML reports")
+    options = parser.parse_args()
+    report(text_cases(options), TEXT_FIGURES, options.reports)
+    report(picture_cases(options), PICTURE_FIGURES, options.reports)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""On CEBaB: whether the words of an explanation matter more than random ones, and what explaining costs."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+import cb_transformers as cbt
+from cb_transformers.analysis.words import word_scores
+
+from .common import data_parser, interval, print_table, time_ratio
+from .concept_truth import read_concepts
+from .spreadsheet import cebab
+
+DELETED_WORDS = (1, 3)
+DELETION_TEXTS, TIMED_TEXTS = 200, 1000
+
+
+def without(text: str, words: list[Any]) -> str:
+    for word in sorted(words, key=lambda word: -word.start):
+        text = text[: word.start] + text[word.end :]
+    return text
+
+
+def report_deletion(model: Any, texts: list[str]) -> None:
+    """For each text's most active concept, the fall of its activation once words are deleted."""
+    before, generator = read_concepts(model, texts)[0], np.random.default_rng(0)
+    concepts = before.argmax(1)
+    scored = [
+        word_scores(model, model.processing_class, *pair)[0] for pair in zip(texts, concepts[:, None], strict=True)
+    ]
+    orders = {
+        "ours": [sorted(words, key=lambda word: -word.score) for words in scored],
+        "random": [[words[index] for index in generator.permutation(len(words))] for words in scored],
+    }
+    rows = []
+    for count in DELETED_WORDS:
+        falls = []
+        for order in orders.values():
+            after = read_concepts(
+                model, [without(text, words[:count]) for text, words in zip(texts, order, strict=True)]
+            )
+            falls.append((before - after[0])[range(len(texts)), concepts])
+        rows.append([str(count), *map(interval, falls), interval(*falls, statistic=operator.sub)])
+    print_table(["words deleted", "the heaviest", "random ones", "difference"], rows)
+
+
+def main() -> None:
+    options = data_parser(__doc__).parse_args()
+    comparison = cebab(options.data, options.split, options.cache)
+    model, texts = comparison.bottleneck("ours"), comparison.texts[:TIMED_TEXTS]
+    report_deletion(model, texts[:DELETION_TEXTS])
+    times = time_ratio(lambda: cbt.explain(model, texts).to_dict(), lambda: read_concepts(model, texts), rounds=7)
+    print_table(["texts", "explaining, s", "predicting, s", "ratio"], [[str(len(texts)), *times]])
+
+
+if __name__ == "__main__":
+    main()
