@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-slow demo
+.PHONY: test test-slow test-oldest demo
 
 test: .venv/.dev
 	$(BIN)/ruff check .
@@ -9,11 +9,21 @@ test: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/pytest
 
-test-slow: .venv/.dev
+test-slow: .venv/.dev test-oldest
 	$(BIN)/pytest -m slow
+
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/pytest --ignore tests/test_readme.py
 
 demo: .venv/.package
 	$(BIN)/cb-transformers demo
+
+# The lowest version that pyproject.toml allows of each requirement. On Linux that torch brings gigabytes of CUDA.
+.venv-oldest/.installed: pyproject.toml
+	test -x .venv-oldest/bin/pip || $(PYTHON) -m venv .venv-oldest
+	sed -nE 's/.*"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > .venv-oldest/oldest.txt
+	.venv-oldest/bin/pip install --quiet --no-compile --constraint .venv-oldest/oldest.txt --editable '.[dev]'
+	touch $@
 
 # torch goes in first and pinned, so that no other requirement chooses its build.
 .venv/.package: pyproject.toml

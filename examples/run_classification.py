@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from data_arguments import DataArguments
 from peft import LoraConfig
-from transformers import EvalPrediction, HfArgumentParser, set_seed
+from transformers import HfArgumentParser, set_seed
 
 import cb_transformers as cbt
 
@@ -20,10 +20,6 @@ class ModelArguments:
     scorer: str = field(default="entailment", metadata={"choices": ["entailment", "cosine"]})
     budget: int | None = field(default=None, metadata={"help": "The most text-concept pairs to score."})
     lora_rank: int = field(default=0, metadata={"help": "Train with LoRA of this rank; 0 trains all weights."})
-
-
-def accuracy(prediction: EvalPrediction) -> dict[str, float]:
-    return {"accuracy": (prediction.predictions.argmax(-1) == prediction.label_ids).mean()}
 
 
 def main() -> None:
@@ -44,7 +40,6 @@ def main() -> None:
         args=args,
         train_dataset=train,
         eval_dataset=validation,
-        compute_metrics=accuracy,
         peft_config=LoraConfig(r=rank, lora_alpha=2 * rank) if rank else None,
     )
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)

@@ -5,7 +5,7 @@ python examples/run_image_classification.py --train_dir photos --output_dir out
 
 from dataclasses import dataclass, field
 
-from transformers import EvalPrediction, HfArgumentParser, set_seed
+from transformers import HfArgumentParser, set_seed
 
 import cb_transformers as cbt
 
@@ -28,10 +28,6 @@ class PictureArguments:
     attribute_labels: str | None = field(default=None, metadata={"help": "A table of labels for the concepts."})
 
 
-def accuracy(prediction: EvalPrediction) -> dict[str, float]:
-    return {"accuracy": (prediction.predictions.argmax(-1) == prediction.label_ids).mean()}
-
-
 def main() -> None:
     parser = HfArgumentParser((ModelArguments, PictureArguments, cbt.CBTrainingArguments))
     model_args, data_args, args = parser.parse_args_into_dataclasses()
@@ -52,7 +48,7 @@ def main() -> None:
         gate_temperature=model_args.gate_temperature,
     )
 
-    trainer = cbt.CBTrainer(model, args, train_dataset=train, eval_dataset=validation, compute_metrics=accuracy)
+    trainer = cbt.CBTrainer(model, args, train_dataset=train, eval_dataset=validation)
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
     trainer.save_model()
     if validation is not None:

@@ -21,7 +21,7 @@ from tests import tiny, tiny_vision as vision
 root, processes = Path(sys.argv[1]), int(os.environ["WORLD_SIZE"])
 
 def train(kind, mode, lora, resume=None):
-    build, make_data = tiny.KINDS[kind]
+    build, make_data = tiny.KINDS.get(kind, (vision.classifier, vision.picture_data))
     name = f"{mode}-{kind}-{'lora' if lora else 'full'}"
     args = tiny.arguments(
         root / (name + "-resumed" * bool(resume)), per_device_train_batch_size=8 // processes, ddp_backend="gloo",
@@ -45,6 +45,11 @@ for kind in tiny.KINDS:
             train(kind, mode, lora)
         if processes > 1:
             train(kind, "fsdp", lora, "checkpoint-2")
+
+# The gate's noise differs between processes, as dropout would.
+from unittest.mock import patch
+with patch("torch.randn_like", torch.zeros_like), patch("torch.Tensor.exponential_", lambda self: self.fill_(1)):
+    train("pictures", "one" if processes == 1 else "ddp", False)
 
 # Scoring and embedding, slowed so that both processes are at work together.
 import time
@@ -94,6 +99,11 @@ def test_two_processes_train_the_model_that_one_does_with_its_fits(root, case, r
             assert weights[name].any()
     assert_close(two, one, atol=2e-3, rtol=1e-3)
     assert all((two[name] == 0).equal(one[name] == 0) for name in one if name.endswith("bottleneck.head.weight"))
+
+
+def test_two_processes_train_the_image_classifier_that_one_does(root):
+    one, two = (load_file(root / f"{mode}-pictures-full" / "model.safetensors") for mode in ("one", "ddp"))
+    assert_close(two, one, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["scores", "embeds"])

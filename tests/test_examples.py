@@ -3,12 +3,13 @@
 import json
 
 import pytest
+from accelerate.commands.config.config_args import load_config_from_file
 from transformers import AutoModel, AutoModelForCausalLM
 
 from examples.data_arguments import DataArguments
 
 from . import tiny, tiny_vision
-from .processes import python
+from .processes import ROOT, python
 
 
 def test_the_classification_script_trains_from_a_spreadsheet(tmp_path):
@@ -80,3 +81,34 @@ def test_a_missing_column_is_named_with_the_flag_that_chooses_it(tmp_path):
     (tmp_path / "rows.csv").write_text("body,label\nsoup,a\n")
     with pytest.raises(ValueError, match=r"no column 'text'.*'body'.*--text-column"):
         DataArguments(train_file=str(tmp_path / "rows.csv")).load("text", "label")
+
+
+def test_the_qlora_script_trains_on_chats_and_the_dpo_script_goes_on_from_it(tmp_path):
+    tiny.backbone("llama", AutoModelForCausalLM, hidden_size=64, intermediate_size=64).save_pretrained(
+        tmp_path / "chat"
+    )
+    tiny.chat_tokenizer().save_pretrained(tmp_path / "chat")
+    tiny.chat_data(24).to_json(tmp_path / "chats.jsonl")
+    output = python(
+        "examples/run_qlora_chat.py",
+        *("--model_name_or_path", tmp_path / "chat", "--train_file", tmp_path / "chats.jsonl"),
+        *("--output_dir", tmp_path / "tuned", "--max_steps", 2, "--calibration_samples", 2),
+    )
+    assert [line.split(": ")[0] for line in output.splitlines()[-3:]] == ["'food'", "'sky'", "'sport'"]
+
+    (tmp_path / "pairs.jsonl").write_text('{"prompt": "the", "chosen": " soup", "rejected": " rain"}\n' * 8)
+    python(
+        "examples/run_dpo.py",
+        *("--model_name_or_path", tmp_path / "tuned", "--train_file", tmp_path / "pairs.jsonl"),
+        *("--output_dir", tmp_path / "aligned", "--learning_rate", 1e-2, "--use_cpu", "--bf16", "false"),
+    )
+    leads, words = [], [tiny.VOCABULARY.index(word) for word in ("soup", "rain")]
+    for model in map(AutoModel.from_pretrained, (tmp_path / "tuned", tmp_path / "aligned")):
+        chosen, rejected = model(**tiny.batch(model, ["the"])).logits[0, -1, words]
+        leads.append(chosen - rejected)
+    assert leads[1] > leads[0] + 0.1
+
+
+def test_accelerate_reads_the_launch_configuration():
+    config = load_config_from_file(str(ROOT / "examples/launch/several_machines.yaml"))
+    assert (config.num_machines, config.num_processes, config.distributed_type) == (2, 16, "MULTI_GPU")

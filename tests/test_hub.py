@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from .mock_hub import mock_hub
 from .processes import python
 
-REPOS = ["team/classifier", "team/writer", "team/trained", "team/pictures"]
+REPOS = ["team/classifier", "team/writer", "team/trained", "team/pictures", "team/qlora", "team/qlora-classifier"]
 
 DESCRIBE = """
 import json, PIL.Image
@@ -42,7 +42,33 @@ args = tiny.arguments(sys.argv[1], max_steps=2, save_strategy="steps", save_step
 trainer = cbt.CBTrainer(model, args, train_dataset=tiny.topic_data(), peft_config=LoraConfig())
 trainer.train()
 trainer.push_to_hub()
-print(json.dumps({repo: describe(model, model.processing_class) for repo, model in models.items()}))
+facts = {repo: describe(model, model.processing_class) for repo, model in models.items()}
+
+from transformers import AutoModel, BitsAndBytesConfig
+from huggingface_hub import upload_file
+for repo, kind in (("team/qlora", "language_model"), ("team/qlora-classifier", "classifier")):
+    build, make_data = tiny.KINDS[kind]
+    build().save_pretrained(folder := f"{sys.argv[2]}/{kind}")
+    four_bits = BitsAndBytesConfig(load_in_4bit=True)
+    model = AutoModel.from_pretrained(folder, quantization_config=four_bits, device_map="cpu")
+    args = tiny.arguments(f"{folder}-out", max_steps=2, hub_model_id=repo)
+    trainer = cbt.CBTrainer(model, args, train_dataset=make_data(), peft_config=LoraConfig())
+    trainer.train()
+    trainer.push_to_hub()
+    facts[repo] = describe(model, model.processing_class)
+
+models["team/pictures"].push_to_hub("team/twice", max_shard_size="20KB")
+upload_file(path_or_fileobj=b"Our own card.", path_in_repo="README.md", repo_id="team/twice")
+models["team/writer"].push_to_hub("team/twice")
+
+model = AutoModel.from_pretrained("team/trained")
+args = tiny.arguments(f"{sys.argv[2]}/adapter", max_steps=2, hub_model_id="team/adapter", save_adapter=True)
+trainer = cbt.CBTrainer(model, args, train_dataset=tiny.topic_data(), peft_config=LoraConfig())
+trainer.train()
+trainer.push_to_hub()
+facts["team/adapter"] = describe(model, model.processing_class)
+facts["loaded adapter"] = describe(AutoModel.from_pretrained("team/adapter"), model.processing_class)
+print(json.dumps(facts))
 """
 
 LOAD = """
@@ -88,6 +114,23 @@ def test_a_push_holds_weights_config_tokenizer_and_code_and_no_pickle(pushed, re
     assert ("preprocessor_config.json" if repo == "team/pictures" else "tokenizer.json") in files
     assert {name.rpartition(".")[2] for name in files} == {"safetensors", "json", "py", "md"}
     assert not any("adapter" in name or "/" in name for name in files)
+    assert f"from_pretrained({repo!r}".encode() in pushed[0].repos[repo]["README.md"]
+
+
+def test_a_second_push_drops_the_old_models_files_and_keeps_your_card(pushed):
+    files = pushed[0].repos["team/twice"]
+    assert [name for name in files if "safetensors" in name or "preprocessor" in name] == ["model.safetensors"]
+    assert files["README.md"] == b"Our own card."
+
+
+def test_a_pushed_adapter_finds_its_base_on_the_hub(pushed):
+    hub, facts = pushed
+    assert "model.safetensors" not in hub.repos["team/adapter"]
+    base, trained, loaded = (
+        torch.tensor(facts[n]["logits"]) for n in ("team/trained", "team/adapter", "loaded adapter")
+    )
+    assert not torch.allclose(base, trained, atol=1e-3)
+    assert_close(loaded, trained)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +144,7 @@ def test_a_pushed_model_loads_and_steers(pushed, preamble, module, tmp_path):
     for repo in REPOS:
         assert loaded[repo]["module"].startswith(module)
         assert loaded[repo].get("tokens") == expected[repo].get("tokens")
+        tolerance = 5e-3 if "qlora" in repo else 1e-4
         assert_close(
-            torch.tensor(loaded[repo]["logits"]), torch.tensor(expected[repo]["logits"]), atol=1e-4, rtol=1e-4
+            torch.tensor(loaded[repo]["logits"]), torch.tensor(expected[repo]["logits"]), atol=tolerance, rtol=1e-4
         )

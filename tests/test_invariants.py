@@ -58,7 +58,8 @@ def test_saving_changes_nothing(build, seed, removed):
 
 
 def test_threads_that_share_a_model_each_get_their_serial_result():
-    writer, classifier = shared("language_model"), shared("classifier")
+    writer, classifier, viewer = shared("language_model"), shared("classifier"), tiny.scrambled(vision.classifier())
+    viewer.config.concept_names[:3] = tiny.CONCEPTS
     greedy = {"max_new_tokens": 8, "suppress_tokens": [0, 1, 2]}
 
     def work(intervene):
@@ -66,11 +67,12 @@ def test_threads_that_share_a_model_each_get_their_serial_result():
             writer.generate(**tiny.batch(writer), intervene=intervene, **greedy).tolist(),
             [step.token_ids for step in cbt.stream(writer, "the", intervene=intervene, **greedy)],
             [round(each.logit, 3) for each in cbt.explain(classifier, tiny.TEXTS, intervene=intervene)],
+            viewer(**vision.batch(viewer), intervene=intervene).logits.round(decimals=3).tolist(),
         )
 
     requests = [None, *({name: value} for name in tiny.CONCEPTS for value in (9, -9))] * 3
     serial = list(map(work, requests))
-    assert all(len({repr(result[part]) for result in serial}) > 2 for part in range(3))
+    assert all(len({repr(result[part]) for result in serial}) > 2 for part in range(4))
     with ThreadPoolExecutor(7) as pool:
         assert list(pool.map(work, requests)) == serial
 
@@ -170,3 +172,16 @@ def test_a_model_spread_over_memory_and_disk_gives_the_same(kind, trained, tmp_p
     batch = tiny.batch(whole)
     assert_close(spread(**batch, intervene="sky").logits, whole(**batch, intervene="sky").logits)
     assert str(cbt.explain(spread, "the soup")) == str(cbt.explain(whole, "the soup"))
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "disk"])
+def test_an_image_classifier_reads_alike_in_every_number_format_and_from_disk(name, tmp_path):
+    whole = vision.classifier("clip", recipe="published")
+    tiny.scrambled(whole).bottleneck.similarity_scale.fill_(1)
+    whole.save_pretrained(tmp_path)
+    on_disk = {"device_map": "auto", "max_memory": {"cpu": "40KB"}, "offload_folder": tmp_path}
+    model, picture = AutoModel.from_pretrained(tmp_path, **FORMATS.get(name, on_disk)), vision.picture("sea")
+    assert any(weight.dtype != torch.float32 or weight.is_meta for weight in model.parameters())
+    assert {tensor.dtype for tensor in model.bottleneck.state_dict().values()} == {torch.float32}
+    found, expected = (cbt.explain(each, picture, label="sea", intervene={"red skin": 5}) for each in (model, whole))
+    assert total(found.to_dict()) == pytest.approx(expected.logit, abs=0.2)

@@ -37,6 +37,9 @@ def test_a_classifiers_pipeline_intervenes_and_the_stock_one_predicts(task, tmp_
     assert best_scores(transformers.pipeline(task, str(tmp_path))(inputs)) == pytest.approx(plain, abs=1e-4)
     with pytest.raises(ValueError, match="one mapping for all"):
         pipe(inputs, intervene=[intervene] * 3)
+    if task == "image-classification":
+        with pytest.raises(TypeError, match="intervene"):
+            transformers.pipeline(task, str(tmp_path))(inputs, intervene=intervene)
 
 
 @pytest.mark.parametrize("pipeline", [cbt.pipeline, transformers.pipeline])

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 
 import pytest
@@ -12,14 +13,27 @@ from .processes import ROOT, python, run
 pytestmark = pytest.mark.slow
 
 
-def test_make_demo_sets_up_a_fresh_checkout_without_extras_and_runs(tmp_path):
-    run("git", "clone", "--quiet", ROOT, tmp_path)
-    output = run("make", "--silent", "demo", f"PYTHON={sys.executable}", cwd=tmp_path)
-
+def check_demo(output):
     assert re.findall(r"Decision: (\w+)", output) == ["negative", "positive"]
     assert re.findall(r"^  (\w+) +Yesterday we", output, re.MULTILINE) == ["Sports", "Cooking", "Weather", "Space"]
-    installed = run(tmp_path / ".venv/bin/pip", "list", "--format=freeze")
-    assert not re.search("^(bitsandbytes|trl|evaluate|scikit-learn)==", installed, re.MULTILINE)
+
+
+def test_the_demo_runs_outside_the_checkout_from_a_wheel_and_from_a_git_url(tmp_path):
+    checkout, elsewhere = tmp_path / "checkout", tmp_path / "elsewhere"
+    run("git", "clone", "--quiet", ROOT, checkout)
+    run("make", "--silent", ".venv/.package", f"PYTHON={sys.executable}", cwd=checkout)
+    pip = checkout / ".venv/bin/pip"
+    assert not re.search("^(bitsandbytes|trl|evaluate|gradio|scikit-learn)==", run(pip, "freeze"), re.MULTILINE)
+    run(pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", elsewhere, checkout)
+    shutil.rmtree(checkout / "src")
+
+    for source in (next(elsewhere.glob("*.whl")), f"git+{ROOT.as_uri()}"):
+        run(pip, "install", "--quiet", "--no-deps", "--force-reinstall", source, cwd=elsewhere)
+        command, out = checkout / ".venv/bin/cb-transformers", elsewhere / "demo"
+        check_demo(run(command, "demo", "--out", out, cwd=elsewhere))
+        run(command, "predict", out / "classifier", "--text", "Cold soup.", "--html", out / "page.html", cwd=elsewhere)
+        assert "negative" in (out / "page.html").read_text()
+        shutil.rmtree(out)
 
 
 def test_the_default_models_learn_a_folder_of_drawings(tmp_path):

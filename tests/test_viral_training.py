@@ -10,6 +10,7 @@ from transformers import AutoModel
 
 import cb_transformers as cbt
 from cb_transformers.concepts.picture_embeddings import PictureEmbedder
+from cb_transformers.training.sharding import Sharding
 
 from . import tiny
 from . import tiny_vision as vision
@@ -110,3 +111,8 @@ def test_what_cannot_train_is_refused(tmp_path):
         cbt.CBTrainer(vision.classifier("clip"), args, train_dataset=data)
     with pytest.raises(ValueError, match="no column 'image'"):
         cbt.CBTrainer(vision.classifier(), args, train_dataset=data.remove_columns("image_embeds"))
+
+
+def test_fsdp_is_refused():
+    with pytest.raises(ValueError, match="nothing to shard"):
+        Sharding(vision.classifier(), torch.device("cpu"))

@@ -161,8 +161,10 @@ def _from_records(records: Iterable[tuple[int, Any]], source: str, unit: str) ->
 
 def _read_parquet(path: Path) -> Dataset:
     try:
-        return Dataset(pq.read_table(path))
-    except pa.ArrowException as error:
+        table = pq.read_table(path)
+        table.validate(full=True)
+        return Dataset(table)
+    except (pa.ArrowException, OSError, UnicodeError) as error:
         raise ValueError(f"Cannot read {path} as Parquet: {error}") from error
 
 

@@ -74,6 +74,7 @@ class ConceptTaskModel(ConceptPreTrainedModel):
     processing_class: Any = None
     # The folder or Hub repository that holds these very weights, on which an adapter could be put again.
     loaded_from: str | None = None
+    loaded_revision: str | None = None
 
     def _find_processor(self, source: str | os.PathLike | None, loader_kwargs: dict[str, Any]) -> Any:
         """The one in a folder or Hub repository, or None if it holds none."""
@@ -148,8 +149,9 @@ class ConceptTaskModel(ConceptPreTrainedModel):
         check_tensors(model, info, source)
         own = model._find_processor(adapter, kwargs) if adapter else None
         model.processing_class = own or model._find_processor(source, kwargs)
-        if source is not None and not (adapter or kwargs.get("subfolder") or kwargs.get("revision")):
+        if source is not None and not (adapter or kwargs.get("subfolder")):
             model.loaded_from = os.path.abspath(source) if os.path.isdir(source) else str(source)
+            model.loaded_revision = kwargs.get("revision")
         return (model, info) if wants_info else model
 
     def save_pretrained(

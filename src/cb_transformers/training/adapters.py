@@ -6,6 +6,7 @@ from pathlib import Path
 
 from peft import PeftModel, TaskType
 from transformers import AutoConfig, PreTrainedModel
+from transformers.utils import CONFIG_NAME, cached_file
 
 from ..models.saving import CARD, staged_save
 from .peft_support import sharing_weights
@@ -45,6 +46,9 @@ def _saved_base(model: PreTrainedModel) -> str | None:
     if source is None:
         return None
     try:
+        # An adapter is put on its base's main branch. A cached file's path holds its commit.
+        if cached_file(source, CONFIG_NAME) != cached_file(source, CONFIG_NAME, revision=model.loaded_revision):
+            return None
         saved = AutoConfig.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError):
         return None
