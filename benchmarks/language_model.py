@@ -49,7 +49,12 @@ def train_both(options: Namespace, train: Dataset, seed: int) -> tuple[Any, Any,
     set_seed(seed)
     folder = options.cache / f"our-language-model-{seed}"
     args = cbt.CBTrainingArguments(
-        str(folder), num_train_epochs=EPOCHS, max_length=MAX_LENGTH, save_strategy="no", seed=seed
+        str(folder),
+        num_train_epochs=EPOCHS,
+        max_length=MAX_LENGTH,
+        split_long_texts=False,
+        save_strategy="no",
+        seed=seed,
     )
     model = cbt.CBLLMForCausalLM.from_backbone(BACKBONE, TOPICS)
     trainer = cbt.CBTrainer(

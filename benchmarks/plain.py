@@ -73,10 +73,8 @@ def plain_language_model(
 
     def build(folder: Path) -> None:
         set_seed(seed)
-        lora = LoraConfig(
-            r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=True, task_type="CAUSAL_LM"
-        )
-        model = get_peft_model(AutoModelForCausalLM.from_pretrained(backbone), lora)
+        lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = get_peft_model(AutoModelForCausalLM.from_pretrained(backbone, dtype=torch.float32), lora)
         train_quietly(Trainer(model, TrainingArguments(str(folder), **settings), collator, rows))
         model.merge_and_unload().save_pretrained(folder)
 
@@ -84,11 +82,16 @@ def plain_language_model(
 
 
 @torch.no_grad()
-def classify(model: Any, tokenizer: Any, texts: list[str], max_length: int) -> NDArray[np.int64]:
-    order, classes = np.argsort([len(text) for text in texts]), np.zeros(len(texts), dtype=np.int64)
+def class_logits(model: Any, tokenizer: Any, texts: list[str], max_length: int) -> NDArray[np.float32]:
+    order = np.argsort([len(text) for text in texts])
+    logits = np.zeros((len(texts), model.config.num_labels), dtype=np.float32)
     for rows in np.array_split(order, len(texts) // 32 + 1):
         batch = tokenizer(
             [texts[row] for row in rows], padding=True, truncation=True, max_length=max_length, return_tensors="pt"
         )
-        classes[rows] = model(**batch.to(model.device)).logits.argmax(-1).cpu().numpy()
-    return classes
+        logits[rows] = model(**batch.to(model.device)).logits.cpu().numpy()
+    return logits
+
+
+def classify(model: Any, tokenizer: Any, texts: list[str], max_length: int) -> NDArray[np.int64]:
+    return class_logits(model, tokenizer, texts, max_length).argmax(1)

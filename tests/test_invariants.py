@@ -185,3 +185,4 @@ def test_an_image_classifier_reads_alike_in_every_number_format_and_from_disk(na
     assert {tensor.dtype for tensor in model.bottleneck.state_dict().values()} == {torch.float32}
     found, expected = (cbt.explain(each, picture, label="sea", intervene={"red skin": 5}) for each in (model, whole))
     assert total(found.to_dict()) == pytest.approx(expected.logit, abs=0.2)
+    assert_close(*(cbt.embed_pictures(each, vision.picture_data(2)) for each in (model, whole)), atol=0.25, rtol=0)

@@ -140,7 +140,7 @@ def _writer(model: PreTrainedModel) -> None:
             answer = gr.HTML(elem_id="answer", apply_default_css=False)
 
     def write(given: str, on: list[int], off: list[int], tokens: int) -> Iterator[tuple[str, str]]:
-        written, given, ids = "", given or "", []
+        written, given, ids = "", given or "", list[int]()
         intervene = {names[index]: value for chosen, value in ((on, "on"), (off, "off")) for index in chosen or ()}
         try:
             if both := set(on or ()) & set(off or ()):
@@ -148,7 +148,7 @@ def _writer(model: PreTrainedModel) -> None:
             for step in stream(model, given, intervene=intervene, do_sample=True, max_new_tokens=tokens):
                 written, ids = written + step.text, ids + step.token_ids
                 reading = ", ".join(
-                    f"{name} {step.concepts[name]:.2f}" for name in nlargest(3, names, key=step.concepts.get)
+                    f"{name} {step.concepts[name]:.2f}" for name in nlargest(3, names, key=step.concepts.__getitem__)
                 )
                 yield written, as_html([Paragraph(f"Reading: {reading}")])
             whole = prompt_tokens(model, model.processing_class, given) + ids

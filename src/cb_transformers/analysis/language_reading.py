@@ -41,7 +41,11 @@ class LanguageReading(NamedTuple):
 
 def language_batches(model: PreTrainedModel, tokenizer: Any, data: Dataset, text_column: str) -> Batches:
     rows, _ = language_rows(data, tokenizer, text_column, choose_max_length(model, tokenizer), split=False)
-    lengths, collator, batches = row_lengths(rows), Collator(tokenizer.pad_token_id or 0, token_labels=True), []
+    return in_batches(rows, tokenizer.pad_token_id or 0)
+
+
+def in_batches(rows: Dataset, padding: int = 0) -> Batches:
+    lengths, collator, batches = row_lengths(rows), Collator(padding, token_labels=True), []
     left = order = np.argsort(-lengths, kind="stable")
     while len(left):
         size = max(1, BATCH_TOKENS // lengths[left[0]])

@@ -75,7 +75,7 @@ def read_text_runs(
                 raise ValueError(f"Text {start + row} has no tokens.")
             order, parts = np.argsort([-len(ids) for ids in tokens], kind="stable"), []
             with evaluating(model):
-                for rows in _batches(order, tokens):
+                for rows in _batches(order.tolist(), tokens):
                     parts.append(_read_tokens(model, [tokens[row] for row in rows], tokenizer.pad_token_id or 0))
                     bar.update(len(rows))
                 logits, states = (torch.cat(part)[np.argsort(order)] for part in zip(*parts, strict=True))

@@ -37,7 +37,7 @@ def generate(
     writer = load_model(model, device)
     if seed is not None:
         set_seed(seed)
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+    messages: list[dict[str, Any]] = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
     sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     steps = cbt.stream(
         writer, messages if system else prompt, intervene=settings or None, max_new_tokens=max_new_tokens, **sampling

@@ -1,6 +1,6 @@
 """Reading the labelled rows of a command, whether texts or pictures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
 from datasets import Dataset
@@ -75,6 +75,6 @@ def trained_columns(table: Table, config: PreTrainedConfig) -> Sequence[str]:
     return names if any(table.find(name) is not None for name in names) else ()
 
 
-def refuse_flags(flags: dict[str, object], reason: str) -> None:
+def refuse_flags(flags: Mapping[str, object], reason: str) -> None:
     for name in (name for name, value in flags.items() if value is not None):
         raise ValueError(f"--{name.replace('_', '-')} does not apply, since {reason}.")

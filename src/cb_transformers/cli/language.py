@@ -36,7 +36,9 @@ def read_language_rows(
     seed: int,
 ) -> tuple[Dataset, Dataset | None, cbt.ConceptSet]:
     """The training rows, the validation rows, and the concepts: those given, or else the labels."""
-    rows = language_data(read_table(source, form, [split or "train"]), form, concepts=concepts and concepts.names)
+    rows = language_data(
+        read_table(source, form, [split or "train"]), form, concepts=concepts.names if concepts else None
+    )
     concepts, labelled = concepts or cbt.ConceptSet(label_names(rows, "label")), "label" in rows.column_names
     if eval_source is None and eval_split is None:
         return *hold_out(rows, seed, list(map(fold, scored_texts(rows, "text")))), concepts

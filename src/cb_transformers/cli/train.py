@@ -102,7 +102,12 @@ def train(
         if "label" in rows.column_names:
             scoring = {"writer": writer, "scorer": scorer, "endpoint": endpoint, "budget": budget}
             refuse_flags(scoring, "the labels name the concepts")
-        settings = {"device": choose_device(device), "api_key": api_key, "epochs": epochs, "recipe": recipe}
+        settings: dict[str, Any] = {
+            "device": choose_device(device),
+            "api_key": api_key,
+            "epochs": epochs,
+            "recipe": recipe,
+        }
         trainer = language_trainer(
             rows, listed, backbone, for_texts, held_out, **settings, output_dir=str(out), disable_tqdm=False, seed=seed
         )

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedModel
 
 from ..data.pictures import Pictures
-from ..models.backbone import evaluating
+from ..models.backbone import evaluating, offloaded_weights
 from ..models.dual_encoder import embed_pixels, embed_texts, find_image_processor, vision_tower
 from .cache import cached_map
 from .local_model import LocalModel
@@ -58,7 +58,8 @@ class PictureEmbedder:
         return self.processor([image], return_tensors="pt")
 
     def compute(self, pixels: Collection[Mapping[str, Tensor]]) -> Tensor:
-        device = self.tower.device
+        # Under a `device_map` that put the tower on disk, its hooks move the inputs.
+        device = torch.device("cpu") if self.tower.device.type == "meta" else self.tower.device
         inputs = {name: torch.cat([each[name] for each in pixels]).to(device) for name in next(iter(pixels))}
         with evaluating(self.tower), torch.autocast(device.type, enabled=False):
             return embed_pixels(self.tower, self.projection, **inputs)[0]
@@ -68,7 +69,7 @@ class PictureEmbedder:
         settings = {key: value for key, value in self.processor.to_dict().items() if key != "processor_class"}
         checksum = hashlib.sha256(repr(sorted(settings.items())).encode())
         for module in filter(None, [self.tower, self.projection]):
-            for tensor in module.state_dict().values():
+            for tensor in (module.state_dict() | dict(offloaded_weights(module))).values():
                 checksum.update(tensor.flatten().view(torch.uint8).cpu().numpy().data)
         return checksum.hexdigest()
 

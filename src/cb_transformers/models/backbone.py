@@ -42,14 +42,20 @@ def keep_trainable(model: nn.Module) -> None:
             module.state_dict()  # which unpacks in place
 
 
+def offloaded_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those that `device_map` took out of memory, read back one at a time."""
+    for prefix, part in module.named_modules():
+        if any(weight.is_meta for weight in part.parameters(recurse=False)):
+            # A plain import would be required of all who load the saved code.
+            with import_module("accelerate.utils").align_module_device(part, "cpu"):
+                yield from ((name, weight.data) for name, weight in part.named_parameters(prefix, recurse=False))
+
+
 def keep_in_memory(module: nn.Module) -> None:
-    """Undo what `device_map` did to offload a small module whose weights are read outside its `forward`."""
-    if any(weight.is_meta for weight in module.parameters()):
-        accelerate = import_module("accelerate")  # a plain import would be required of all who load the saved code
-        weights = import_module("accelerate.utils.modeling").get_state_dict_offloaded_model(module)
-        device = next(module.buffers()).device
-        accelerate.hooks.remove_hook_from_module(module, recurse=True)
-        weights = {name: weight.to(device, torch.float32) for name, weight in weights.items()}
+    """Undo the offloading of a small module whose weights are read outside its `forward`."""
+    device = next(module.buffers()).device
+    if weights := {name: weight.to(device, torch.float32) for name, weight in offloaded_weights(module)}:
+        import_module("accelerate.hooks").remove_hook_from_module(module, recurse=True)
         module.load_state_dict(module.state_dict() | weights, assign=True)
 
 

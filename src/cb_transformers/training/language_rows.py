@@ -38,7 +38,7 @@ def language_rows(
         read_texts(data, text_column)
 
     def encode(batch: dict[str, list[Any]], numbers: list[int]) -> dict[str, list[Any]]:
-        rows = defaultdict(list)
+        rows: dict[str, list[Any]] = defaultdict(list)
         encoded = _encode_chats(batch, numbers, tokenizer) if columns else _encode_texts(batch[text_column], tokenizer)
         for number, (ids, learned) in zip(numbers, encoded, strict=True):
             windows = token_windows(learned, max_length, ends_text=ids[-1:] == [tokenizer.eos_token_id])
@@ -91,7 +91,8 @@ def token_windows(learned: Sequence[bool], size: int, ends_text: bool) -> list[l
     Every window is to follow the text's first token, so it has `size - 1` places at most. One that starts in a reply
     gives up to half of them to the prompt before it. A lone end token is worth no window.
     """
-    due, windows, done = np.flatnonzero(learned), [], 1
+    windows: list[list[tuple[int, bool]]] = []
+    due, done = np.flatnonzero(learned), 1
     while (index := np.searchsorted(due, done)) < len(due):
         if windows and ends_text and due[index] == len(learned) - 1:
             break

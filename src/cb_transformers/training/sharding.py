@@ -60,7 +60,7 @@ class Sharding:
         # One at a time and in place, which keeps tied weights tied.
         for name, tensor in chain(whole.named_parameters(), whole.named_buffers()):
             if name in state:
-                loaded = state[name]
+                loaded: Any = state[name]
                 is_weight = isinstance(tensor, nn.Parameter)
                 torch.utils.swap_tensors(
                     tensor, nn.Parameter(loaded, tensor.requires_grad) if is_weight else loaded.clone()

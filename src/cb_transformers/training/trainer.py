@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from accelerate.utils import broadcast
@@ -46,7 +46,7 @@ TERM_WEIGHTS = {
     "alignment": "alignment_loss_weight",
 }
 
-Data = Dataset | IterableDataset
+Data: TypeAlias = Dataset | IterableDataset
 
 
 class CBTrainer(Trainer):

@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from contextlib import redirect_stdout
+from typing import Any
 
 import numpy as np
 import torch
@@ -97,7 +98,8 @@ def _random_pictures(test: Rows, train: Rows, seed: int) -> Tensor:
         control.cb_bottleneck = type(bottleneck)(control.config).to(bottleneck.kept)
         control.bottleneck.reset_parameters()
         control.bottleneck.concept_embeddings.copy_(F.normalize(torch.randn_like(bottleneck.concept_embeddings)))
-        settings = device_settings(control.device) | {"logging_strategy": "no", "report_to": "none", "seed": seed}
+        settings: dict[str, Any] = device_settings(control.device)
+        settings |= {"logging_strategy": "no", "report_to": "none", "seed": seed}
         was_training = test.model.training
         CBTrainer(control, CBTrainingArguments(folder, **settings), train_dataset=rows).train()
         test.model.train(was_training)  # the two share their tower

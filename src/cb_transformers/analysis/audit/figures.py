@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from ..overview import Overview
 from ..pages import Block, Heading, Paragraph, Plot, Showable, Table
@@ -22,7 +22,7 @@ def share(hits: ArrayLike) -> Estimate:
     """With Wilson's 95% interval, which does not shrink to nothing at 0 or 1."""
     if not (count := np.size(hits)):
         return exact(math.nan)
-    value, pull = float(np.mean(hits)), Z**2 / count
+    value, pull = float(np.asarray(hits).mean()), Z**2 / count
     centre, margin = value + pull / 2, math.sqrt(pull * value * (1 - value) + pull**2 / 4)
     return value, (
         max(0, min(value, (centre - margin) / (1 + pull))),
@@ -49,7 +49,7 @@ def exact(value: float) -> Estimate:
     return value, (value, value)
 
 
-def perplexity(losses: NDArray[Any], tokens: NDArray[Any]) -> Estimate:
+def perplexity(losses: ArrayLike, tokens: ArrayLike) -> Estimate:
     return resampled(lambda a, b: math.exp(a.sum() / max(1, b.sum())), losses, tokens, bounds=(1, math.inf))
 
 

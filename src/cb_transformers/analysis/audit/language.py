@@ -22,8 +22,8 @@ LOWEST_AUC = 0.65
 def concept_labels(model: PreTrainedModel, data: Dataset, text_column: str, label_column: str) -> Tensor:
     """`(rows, concepts)`, with NaN where not known."""
     labels = read_concept_labels(data, model.config.concept_names, [text_column, label_column])
-    labels = torch.from_numpy(with_named_concepts(model, data, label_column, labels))
-    targets, known = known_targets(labels, model.config.exclusive)
+    labels = with_named_concepts(model, data, label_column, labels)
+    targets, known = known_targets(torch.from_numpy(labels), model.config.exclusive)
     return targets.masked_fill(~known, torch.nan)
 
 

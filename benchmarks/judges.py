@@ -1,0 +1,47 @@
+"""The models that judge samples. None takes part in our training or calibration."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from datasets import Dataset
+from numpy.typing import NDArray
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from cb_transformers.analysis.language_reading import in_batches, token_losses
+from cb_transformers.cli.texts import DEFAULT_BACKBONE
+
+from .plain import classify, plain_classifier
+
+FLUENCY_MODEL = "openai-community/gpt2"
+SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+class Judge:
+    """A plain classifier of short texts."""
+
+    def __init__(self, source: str | Path, max_length: int) -> None:
+        self.model = AutoModelForSequenceClassification.from_pretrained(source)
+        self.tokenizer, self.max_length = AutoTokenizer.from_pretrained(source), max_length
+
+    @classmethod
+    def trained(cls, cache: Path, rows: Dataset, labels: list[str], max_length: int = 32) -> "Judge":
+        return cls(plain_classifier(cache, DEFAULT_BACKBONE, rows, max_length, labels, num_train_epochs=2), max_length)
+
+    def __call__(self, texts: list[str]) -> NDArray[np.int64]:
+        return classify(self.model, self.tokenizer, texts, self.max_length)
+
+
+class Fluency:
+    def __init__(self) -> None:
+        self.model = AutoModelForCausalLM.from_pretrained(FLUENCY_MODEL)
+        self.tokenizer = AutoTokenizer.from_pretrained(FLUENCY_MODEL)
+
+    def __call__(self, openings: Sequence[str], texts: Sequence[str]) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+        """Each text's summed negative log-likelihood after its opening, and its number of tokens."""
+        rows = []
+        for opening, text in zip(openings, texts, strict=True):
+            before, after = [self.tokenizer.bos_token_id, *self.tokenizer.encode(opening)], self.tokenizer.encode(text)
+            rows.append({"input_ids": before + after, "labels": [-100] * len(before) + after})
+        losses, counts = token_losses(self.model, in_batches(Dataset.from_list(rows)))
+        return losses.numpy(), counts.numpy()

@@ -1,0 +1,81 @@
+"""Training the language models that the benchmarks compare, all with the same LoRA on the same tokens."""
+
+import shutil
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModel, AutoModelForCausalLM, set_seed
+
+import cb_transformers as cbt
+
+from .common import TRAIN_ROWS, data_parser
+from .plain import plain_language_model, train_quietly
+
+EPOCHS = 1
+LORA_RANK = 16
+VALIDATION_ROWS = 400
+
+
+def language_parser(description: str | None) -> ArgumentParser:
+    parser = data_parser(description)
+    parser.add_argument("--backbone", default="distilbert/distilgpt2")
+    parser.add_argument("--rows", type=int, default=TRAIN_ROWS, help="the training rows")
+    parser.add_argument("--samples", type=int, default=400, help="in each cell")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--reuse", action="store_true", help="measure the models of ours that the last run trained")
+    return parser
+
+
+class LanguageModels:
+    """Each model is trained when first asked for, and comes as reloaded from disk."""
+
+    def __init__(
+        self,
+        options: Namespace,
+        name: str,
+        train: Dataset,
+        validation: Dataset,
+        concepts: list[str],
+        max_length: int,
+        **config: Any,
+    ) -> None:
+        self.options, self.train, self.validation = options, train, validation
+        self.concepts, self.max_length, self.config = concepts, max_length, config
+        backbone = options.backbone.replace("/", "-")
+        self.folder = options.cache / f"language-{name}-{backbone}-{options.rows}-{options.seed}"
+        if not options.reuse:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        self._trainer = self._new_trainer("default")
+
+    def _new_trainer(self, recipe: str) -> cbt.CBTrainer:
+        set_seed(self.options.seed)
+        model = cbt.CBLLMForCausalLM.from_backbone(self.options.backbone, self.concepts, recipe=recipe, **self.config)
+        args = cbt.CBTrainingArguments(
+            str(self.folder / recipe),
+            num_train_epochs=EPOCHS,
+            max_length=self.max_length,
+            split_long_texts=False,
+            save_strategy="no",
+            seed=self.options.seed,
+        )
+        lora = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK)
+        return cbt.CBTrainer(model, args, train_dataset=self.train, eval_dataset=self.validation, peft_config=lora)
+
+    def prepare(self, data: Dataset) -> Dataset:
+        return self._trainer.recipe.prepare(data)
+
+    def ours(self, recipe: str = "default") -> Any:
+        if not (self.folder / recipe / "config.json").exists():
+            train_quietly(trainer := self._new_trainer(recipe))
+            trainer.save_model()
+        return AutoModel.from_pretrained(self.folder / recipe)
+
+    def plain(self) -> Any:
+        options, tokens = self.options, self._trainer.train_dataset.remove_columns("concept_labels")
+        collator = self._trainer.data_collator
+        folder = plain_language_model(
+            options.cache, options.backbone, tokens, collator, LORA_RANK, EPOCHS, options.seed
+        )
+        return AutoModelForCausalLM.from_pretrained(folder)

@@ -1,0 +1,222 @@
+"""Our steering beside a prompt, a difference-of-means vector and the published recipe, after the same fine-tuning."""
+
+import math
+import sys
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from cb_transformers.analysis.audit.probes import cross_fitted
+from cb_transformers.analysis.language_reading import in_batches, read_language, token_losses
+from cb_transformers.training.rows import column_tensor
+from cb_transformers.training.sampling import Prompts, Tokens, repeated_bigrams
+
+from .common import interval, print_table
+from .judges import Fluency
+from .language_models import LanguageModels, language_parser
+from .steering_methods import Steer, Vectors, prompted, switched, unsteered
+from .steering_tasks import KINDS, ChatTask, TextTask
+
+OUR_FACTORS = (0.5, 1, 2)
+PUBLISHED_FACTORS = (0.1, 0.3, 1, 1.5)
+VECTOR_STRENGTHS = (1, 2, 4)
+MOST_LAYERS = 5
+TUNING_SHARE = 4
+
+Wanted = tuple[list[Tokens], list[int]]
+
+
+def perplexity(loss: float, tokens: float) -> float:
+    return math.exp(loss / tokens)
+
+
+@dataclass
+class Cell:
+    texts: list[str]
+    found: NDArray[np.bool_]
+    losses: NDArray[np.float32]
+    tokens: NDArray[np.int64]
+    distinct: NDArray[np.float64]
+
+    @property
+    def point(self) -> tuple[float, float]:
+        return perplexity(self.losses.sum(), self.tokens.sum()), self.found.mean()
+
+    @property
+    def merit(self) -> float:
+        """What a baseline's settings are chosen by."""
+        return self.found.mean() - 0.3 * math.log(self.point[0]) + 1.5 * self.distinct.mean()
+
+    def columns(self) -> list[str]:
+        fluency = interval(self.losses, self.tokens, statistic=perplexity, digits=1)
+        return [interval(self.found), fluency, interval(self.distinct)]
+
+
+class Comparison:
+    def __init__(self, options: Namespace, task: TextTask, fluency: Fluency) -> None:
+        self.options, self.task, self.fluency = options, task, fluency
+        name = task.name + "-chats" * isinstance(task, ChatTask)
+        self.models = LanguageModels(options, name, task.train, task.validation, task.concepts, task.max_length)
+        self.ours, self.plain, self.held_out = (
+            self.models.ours(),
+            self.models.plain(),
+            self.models.prepare(task.held_out),
+        )
+        kinds = ("empty", "opposed", "leading")
+        self.prompts = {kind: self.wanted(self.held_out, kind, options.samples) for kind in kinds}
+        validation = self.models.prepare(task.validation)
+        halves = [self.wanted(validation, kind, options.samples // TUNING_SHARE // 2) for kind in kinds[:2]]
+        self.tuning = halves[0][0] + halves[1][0], halves[0][1] + halves[1][1]
+
+    def wanted(self, rows: Dataset, kind: str, count: int) -> Wanted:
+        """At least `count` prompts, as many for each concept, and those concepts."""
+        source, concepts = Prompts(self.ours, self.ours.processing_class, rows, 0), range(len(self.task.concepts))
+        each = math.ceil(count / len(concepts))
+        prompts = [
+            [self.task.neutral] * each if kind == "empty" else source.of_rows(concept, kind == "leading", each)
+            for concept in concepts
+        ]
+        return [prompt for some in prompts for prompt in some], np.repeat(concepts, each).tolist()
+
+    def cell(self, steer: Steer, wanted: Wanted) -> Cell:
+        prompts, concepts = wanted
+        samples = steer(prompts, concepts, self.options.seed)
+        texts = self.task.tokenizer.batch_decode(samples, skip_special_tokens=True)
+        fluency = self.fluency(list(map(self.task.shown, prompts)), texts)
+        distinct = 1 - np.array(list(map(repeated_bigrams, samples)))
+        return Cell(texts, self.task.judge(texts) == concepts, *fluency, distinct)
+
+    def best(self, candidates: dict[Any, Steer]) -> Any:
+        """The baselines are tuned on validation rows by the judges themselves, which can only favour them."""
+        merits = {setting: self.cell(steer, self.tuning).merit for setting, steer in candidates.items()}
+        print(merits, file=sys.stderr)
+        return max(merits, key=merits.__getitem__)
+
+    def methods(self, names: list[str]) -> dict[str, tuple[dict[str, Steer], str]]:
+        """Each method's settings for its curve, and the chosen one."""
+        found = {"plain": ({"unsteered": unsteered(self.plain)}, "unsteered")}
+        found["ours"] = {f"{factor:g} times": switched(self.ours, factor=factor) for factor in OUR_FACTORS}, "1 times"
+        if "prompt" in names:
+            wordings = {key: prompted(self.plain, instruct) for key, instruct in self.task.instructors().items()}
+            found["prompt"] = {(wording := self.best(wordings)): wordings[wording]}, wording
+        if "vector" in names:
+            vectors = Vectors(self.plain, self.models.prepare(self.task.train))
+            layers = np.unique(np.linspace(0, len(vectors.differences) - 1, MOST_LAYERS).round()).astype(int)
+            layer = self.best({layer: vectors.at(layer, 3) for layer in layers.tolist()})
+            settings = {f"layer {layer + 1}, strength {each}": vectors.at(layer, each) for each in VECTOR_STRENGTHS}
+            found["vector"] = settings, self.best(settings)
+        if "published" in names:
+            model = self.models.ours("published")
+            settings = {f"value {100 * factor:g}": switched(model, factor=factor) for factor in PUBLISHED_FACTORS}
+            found["published"] = {(value := self.best(settings)): settings[value]}, value
+        return found
+
+    def report_held_out(self) -> None:
+        batches, labels = in_batches(self.held_out), column_tensor(self.held_out, "concept_labels")
+        (ours, tokens), (plain, _) = (token_losses(model, batches) for model in (self.ours, self.plain))
+        reading, truth = read_language(self.ours, batches), labels.argmax(1)
+        rows = [
+            ["the judge's accuracy", interval(self.task.judge(list(self.task.real_texts["text"])) == truth.numpy())],
+            ["concept accuracy", interval(reading.concepts.argmax(1) == truth)],
+            [
+                "perplexity, plain and ours",
+                " and ".join(f"{perplexity(x.sum(), tokens.sum()):.2f}" for x in (plain, ours)),
+            ],
+            ["ours over plain", interval(ours - plain, tokens, statistic=perplexity)],
+        ]
+        for name, hidden in (("linear", 0), ("non-linear", 64)):
+            guesses = cross_fitted(reading.unsupervised, labels, True, hidden).argmax(1)
+            rows.append([f"leakage to a {name} probe (chance {labels.mean(0).max():.3f})", interval(guesses == truth)])
+        for switch, buffer in (("on", self.ours.bottleneck.strength), ("off", self.ours.bottleneck.off_strength)):
+            rows.append([f'strengths of "{switch}"', ", ".join(f"{each:g}" for each in buffer.tolist())])
+        print_table([f"{len(truth)} held-out rows", "measured"], rows)
+
+    def report_steering(self, names: list[str]) -> dict[str, list[tuple[float, float]]]:
+        """Return each method's curve from opposed prompts."""
+        methods, header = self.methods(names), ["share with the concept", "GPT-2's perplexity", "distinct bigrams"]
+        empty = {"ours, unsteered": self.cell(unsteered(self.ours), self.prompts["empty"])}
+        empty |= {
+            f"{n}, {chosen}": self.cell(each[chosen], self.prompts["empty"]) for n, (each, chosen) in methods.items()
+        }
+        print_table(["from an empty prompt", *header], [[name, *cell.columns()] for name, cell in empty.items()])
+
+        opposed = {
+            name: {setting: self.cell(steer, self.prompts["opposed"]) for setting, steer in settings.items()}
+            for name, (settings, _) in methods.items()
+        }
+        rows = [[f"{name}, {key}", *cell.columns()] for name, cells in opposed.items() for key, cell in cells.items()]
+        print_table(["from an opposed prompt", *header], rows)
+        curves = {name: [cell.point for cell in cells.values()] for name, cells in opposed.items()}
+        # Between a method's settings and no steering, in log perplexity. Beyond them, its nearest setting stands.
+        rows = []
+        for name, points in (each for each in curves.items() if each[0] not in ("plain", "ours")):
+            at = opposed[name][methods[name][1]].point
+            ours, theirs = (_interpolate(curves["plain"] + curve) for curve in (curves["ours"], points))
+            own = opposed["ours"]["1 times"].point
+            rows.append([name, f"{own[1]:.3f} against {theirs(own[0]):.3f}", f"{ours(at[0]):.3f} against {at[1]:.3f}"])
+        print_table(["ours against", "at our perplexity", "at theirs"], rows)
+
+        before, after = (
+            self.cell(s, self.prompts["leading"]) for s in (unsteered(self.ours), switched(self.ours, "off"))
+        )
+        fall = interval(after.found, before.found, statistic=lambda now, then: 1 - now / then)
+        rows = [["ours, unsteered", *before.columns(), ""], ['ours, "off"', *after.columns(), fall]]
+        print_table(["from a prompt of the concept", *header, "fall"], rows)
+        self.print_samples({"empty": empty["ours, 1 times"], "opposed": opposed["ours"]["1 times"], "leading": after})
+        return curves
+
+    def print_samples(self, cells: dict[str, Cell]) -> None:
+        rows = []
+        for kind, cell in cells.items():
+            prompts, concepts = self.prompts[kind]
+            for index in np.random.default_rng(0).choice(len(concepts), 6, replace=False).tolist():
+                request = f"{self.task.concepts[concepts[index]]} {'off' if kind == 'leading' else 'on'}"
+                rows.append([request, repr(self.task.shown(prompts[index])), repr(cell.texts[index])])
+        print_table(["random samples of ours", "prompt", "sample"], rows)
+
+
+def _interpolate(points: list[tuple[float, float]]) -> Any:
+    perplexities, shares = zip(*sorted(points), strict=True)
+    return lambda at: np.interp(math.log(at), np.log(perplexities), np.maximum.accumulate(shares))
+
+
+def plot(curves: dict[str, dict[str, list[tuple[float, float]]]], file: Path) -> None:
+    figure = Figure(figsize=(3.2 * len(curves) + 1, 3.2), layout="constrained")
+    for axes, (title, methods) in zip(
+        figure.subplots(1, len(curves), sharey=True, squeeze=False)[0], curves.items(), strict=True
+    ):
+        for name, points in methods.items():
+            axes.plot(*zip(*points, strict=True), marker="o", label=name)
+        axes.set(title=title, xlabel="GPT-2's perplexity", xscale="log", ylim=(0, 1.02))
+    figure.supylabel("steerability, from opposed prompts", fontsize="medium")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(file, dpi=130)
+
+
+def main() -> None:
+    parser = language_parser(__doc__)
+    parser.add_argument("--sets", nargs="+", choices=KINDS, default=list(KINDS))
+    parser.add_argument(
+        "--methods", nargs="*", choices=TextTask.methods, help="beside ours; by default all that apply"
+    )
+    parser.add_argument("--chats", action="store_true", help="make chats of the rows, for a chat backbone")
+    parser.add_argument("--plot", type=Path, help="a picture file for steerability against perplexity")
+    options, fluency, curves = parser.parse_args(), Fluency(), {}
+    for name in options.sets:
+        task = (ChatTask if options.chats else TextTask)(options, name)
+        comparison = Comparison(options, task, fluency)
+        print(f"\n{name}: {options.backbone}, {len(task.train)} training rows, {options.split} rows")
+        comparison.report_held_out()
+        curves[name] = comparison.report_steering(list(task.methods if options.methods is None else options.methods))
+        if options.plot:
+            plot(curves, options.plot)
+
+
+if __name__ == "__main__":
+    main()
