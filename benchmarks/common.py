@@ -7,23 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from datasets import Dataset
 from datasets.fingerprint import Hasher
 from numpy.typing import ArrayLike, NDArray
 
 CACHE = Path.home() / ".cache" / "cb_transformers" / "benchmarks"
-TOPICS = ["World", "Sports", "Business", "Sci/Tech"]
 TRAIN_ROWS = 2000
-# Training rows that no compared model sees. The first of them enlarge the validation split; the rest train the judge.
-SPARE_VALIDATION = range(2000, 3000)
+# The training rows from here on train the judges, and no language model.
 JUDGE_START = 3000
-
-
-def parse_arguments(description: str | None) -> argparse.Namespace:
-    parser = data_parser(description, "AG News, as train.jsonl, validation.jsonl and test.jsonl")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--reuse", action="store_true", help="measure the model of ours that the last run trained")
-    return parser.parse_args()
 
 
 def data_parser(description: str | None, data_help: str = "a folder per data set") -> argparse.ArgumentParser:
@@ -49,14 +39,6 @@ def time_ratio(ours: Callable[[], object], theirs: Callable[[], object], rounds:
 def read_rows(folder: Path, split: str) -> list[dict[str, str]]:
     with open(folder / f"{split}.jsonl", encoding="utf-8") as lines:
         return [json.loads(line) for line in lines]
-
-
-def load_splits(folder: Path, split: str) -> tuple[Dataset, Dataset]:
-    """The training rows, and the rows to measure on."""
-    train, held_out = read_rows(folder, "train"), read_rows(folder, split)
-    if split == "validation":
-        held_out += [train[row] for row in SPARE_VALIDATION]
-    return Dataset.from_list(train[:TRAIN_ROWS]), Dataset.from_list(held_out)
 
 
 def cached(cache: Path, name: str, inputs: object, build: Callable[[Path], object]) -> Path:

@@ -22,7 +22,7 @@ from transformers import (
 
 from cb_transformers.training.rows import Collator
 
-from .common import TOPICS, cached
+from .common import cached
 
 # `CBTrainingArguments`' defaults, spelt out for the stock Trainer.
 SCHEDULE = {"per_device_train_batch_size": 16, "warmup_steps": 0.06, "save_strategy": "no"}
@@ -41,7 +41,7 @@ def train_quietly(trainer: Trainer) -> None:
 
 
 def plain_classifier(
-    cache: Path, backbone: str, data: Dataset, max_length: int, labels: list[str] = TOPICS, **settings: Any
+    cache: Path, backbone: str, data: Dataset, max_length: int, labels: list[str], **settings: Any
 ) -> Path:
     settings = SCHEDULE | {"learning_rate": 1e-4, "seed": 0} | settings
 

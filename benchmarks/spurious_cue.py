@@ -66,7 +66,9 @@ def main() -> None:
     print(cbt.explain(model, min((each.subject for each in errors if each.concepts[0].name == culprit), key=len)))
     model.remove_concepts(culprit)
     measure("its concept removed")
-    print(f"\n{cbt.audit(model, misleading, train_data=planted, scorer=None)['removed_concept_recovery'].sentence}")
+    like_training = with_cue(held_out, "positive", PLANTED_SHARE)
+    report = cbt.audit(model, like_training, train_data=planted, scorer=None)
+    print(f"\n{report['removed_concept_recovery'].sentence}")
     cbt.fit_head(model, planted)
     measure("and the head fitted again, on the planted rows")
 

@@ -29,7 +29,7 @@ def learned_words(data, folder, model=None, **settings):
     "row",
     [
         {"messages": [turn("user", "soup"), turn("assistant", "soup cake")]},
-        {"messages": [{"Role": "User", "Content": "soup"}, {"Role": "Assistant ", "Content": "soup cake"}]},
+        {"messages": [{"Role": "User", "Content": "soup"}, {"Role": "Assistant. ", "Content": "soup cake"}]},
         {"prompt": "soup", "completion": "soup cake"},
         {
             "prompt": [turn("user", "a"), turn("assistant", "rain"), turn("user", "soup")],
@@ -59,7 +59,11 @@ def test_a_real_template_gives_every_reply_even_one_that_repeats_the_question():
 
 @pytest.mark.parametrize(
     ("messages", "message"),
-    [([turn("user", "soup")], "Row 1 of 'messages': there is no reply"), ([{"content": "a"}], "Row 1.*`role`")],
+    [
+        ([turn("user", "soup")], "Row 1 of 'messages': there is no reply"),
+        ([{"content": "a"}], "Row 1.*`role`"),
+        ([turn("bot", "a"), turn("assistant", "a")], "Row 1.*'bot' is none of"),
+    ],
 )
 def test_a_bad_conversation_is_named(messages, message, tmp_path):
     data = Dataset.from_dict({"messages": [[turn("assistant", "soup")], messages]})

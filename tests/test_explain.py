@@ -156,6 +156,13 @@ def test_generated_rows_are_explained_without_their_padding_and_chats_from_their
     assert [token.text.strip() for token in reply.tokens] == ["soup", "<end>"]
 
 
+def test_a_class_lists_the_concepts_in_its_favour_first():
+    model = tiny.classifier()
+    model.bottleneck.head.weight.data = torch.tensor([[-9.0, 1, 2], [0, -1, -2]])
+    classes = cbt.explain_model(model, top=2).classes
+    assert [list(weights) for weights in classes.values()] == [["sky", "food"], ["sky", "food"]]
+
+
 def test_a_concepts_top_token_is_the_one_that_it_favours_most():
     model = tiny.scrambled(tiny.language_model())
     start = torch.tensor([[tiny.END]])

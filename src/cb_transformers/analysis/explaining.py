@@ -77,8 +77,8 @@ def explain(
         top: The most concepts to list, or None for all.
         label: Classifiers: the class to explain, by default the likeliest.
         against: Classifiers: explain why `label` and not this class, by the difference of their logits.
-        words: Text classifier: whether to find the words that raised each concept, which costs some fifty forward
-            passes. By default, only for a single text.
+        words: Text classifier: whether to find the words that raised each concept, which takes twelve backward
+            passes for each. By default, only for a single text.
         prompt: Language model: what came before each text. It is read, but not explained.
     """
     model = concept_model(model, "explain", processing_class)

@@ -114,7 +114,7 @@ def main_concepts(model: PreTrainedModel, top: int = 5) -> dict[str, dict[str, f
     found, weights = {}, (model.bottleneck.head.weight * model.bottleneck.kept).tolist()
     for label, row in zip(model.config.class_names, weights, strict=True):
         used = [pair for pair in zip(model.config.concept_names, row, strict=True) if pair[1]]
-        found[label] = dict(sorted(sorted(used, key=lambda pair: -abs(pair[1]))[:top], key=lambda pair: -pair[1]))
+        found[label] = dict(sorted(used, key=lambda pair: (pair[1] < 0, -abs(pair[1])))[:top])
     return found
 
 

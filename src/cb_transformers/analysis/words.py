@@ -20,7 +20,7 @@ SMALLEST_SHARE = 0.2
 def word_scores(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, concepts: Sequence[int]
 ) -> list[list[Word]]:
-    """For each concept, what every word adds to its logit, beside a text of as many unknown words."""
+    """For each concept, what every word adds to its logit, beside a text of as many mask or unknown tokens."""
     max_length = model.config.tokens_read(choose_max_length(model, tokenizer))
     encoding = tokenizer(text, truncation=True, max_length=max_length)
     owners = torch.tensor([-1 if word is None else word for word in encoding.word_ids()])

@@ -8,9 +8,11 @@ from datasets import Dataset
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from .columns import MAX_TEXT_CHARACTERS, read_column, require_dataset
+from .columns import MAX_TEXT_CHARACTERS, fold, read_column, require_dataset
 
 Messages = list[dict[str, Any]]
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Conversation(NamedTuple):
@@ -70,7 +72,10 @@ def as_messages(cell: Any, role_of_a_text: str | None = None) -> Messages:
             raise ValueError(f"a message needs a text under `role` and under `content`; got {given!r:.80}.")
         if len(message["content"]) > MAX_TEXT_CHARACTERS:
             raise ValueError(f"a message is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters.")
-        messages.append(message | {"role": message["role"].strip().lower()})
+        # A reply under another name, such as "bot", would silently not be learned.
+        if (role := fold(message["role"])) not in ROLES:
+            raise ValueError(f"the role {message['role']!r:.80} is none of {', '.join(ROLES)}.")
+        messages.append(message | {"role": role})
     return messages
 
 

@@ -139,7 +139,8 @@ class ConceptTaskModel(ConceptPreTrainedModel):
         if kwargs.pop("use_safetensors", None) is False:
             raise ValueError("These models load from safetensors only, since a pickle can run code.")
         if source is not None and finish_save(os.path.join(source, kwargs.get("subfolder") or "")):
-            kwargs.pop("adapter_kwargs", None)  # `AutoModel` may have seen the adapter of the model before
+            # `AutoModel` may have read these from the model before.
+            kwargs = {name: value for name, value in kwargs.items() if name not in ("adapter_kwargs", "config")}
         adapter = refuse_pickled_adapter(source, kwargs)
         wants_info = kwargs.pop("output_loading_info", False)
         kwargs |= {"output_loading_info": True, "use_safetensors": True, "ignore_mismatched_sizes": True}
