@@ -21,7 +21,7 @@ demo: .venv/.package
 # The lowest version that pyproject.toml allows of each requirement. On Linux that torch brings gigabytes of CUDA.
 .venv-oldest/.installed: pyproject.toml
 	test -x .venv-oldest/bin/pip || $(PYTHON) -m venv .venv-oldest
-	sed -nE 's/.*"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > .venv-oldest/oldest.txt
+	grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-oldest/oldest.txt
 	.venv-oldest/bin/pip install --quiet --no-compile --constraint .venv-oldest/oldest.txt --editable '.[dev]'
 	touch $@
 

@@ -2,13 +2,15 @@
 
 import io
 from contextlib import suppress
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import cb_transformers as cbt
+from cb_transformers.data import chunks
 from cb_transformers.data.language_tables import language_data
 from cb_transformers.data.pictures import Pictures
 from cb_transformers.data.readers import TableFormat, read_table
@@ -90,3 +92,21 @@ def test_a_damaged_picture_opens_in_rgb_or_raises_a_value_error(suffix, tmp_path
     file.write_bytes(damaged(file.read_bytes(), changes))
     with suppress(ValueError):
         assert Pictures(cbt.load_pictures(file, labelled=False)).open(0).mode == "RGB"
+
+
+@pytest.mark.parametrize("suffix", [*WRITERS, "txt"])
+@given(rows=st.lists(texts | st.just(""), min_size=1, max_size=60), size=st.integers(1, 7))
+def test_chunks_hold_the_rows_of_the_whole_table(suffix, tmp_path_factory, rows, size):
+    columns = {"id": list(map(str, range(len(rows) + 1))), "text": ["a", *rows]}
+    content = "\n".join(columns["text"]).encode() if suffix == "txt" else written(suffix, columns)
+    (file := tmp_path_factory.mktemp("table") / f"rows.{suffix}").write_bytes(content)
+
+    def listed(table):
+        return [(table.place(row), text) for row, text in enumerate(table.texts(table.text_columns(())))]
+
+    # The first rows settle how tabs are quoted, and these are too few to show it.
+    assume(suffix != "tsv" or not any('"' in text or "\n" in text for text in rows[30:]))
+    with patch.object(chunks, "CHUNK_ROWS", size):
+        parts = list(chunks.read_chunks(file, TableFormat(), ["train"]))
+    assert [row for part in parts for row in listed(part)] == listed(read_table(file, TableFormat()))
+    assert suffix in ("json", "xlsx") or max(len(part.rows) for part in parts) <= size + 30

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from .data.demo import load_demo_data
     from .data.loading import load_table
     from .data.picture_loading import load_pictures
+    from .export import export_onnx
     from .metrics import (
         accuracy,
         calibration_error,
@@ -74,6 +75,7 @@ __all__ = [
     "embed_pictures",
     "explain",
     "explain_model",
+    "export_onnx",
     "fit_head",
     "load_archive",
     "load_demo_data",
@@ -108,6 +110,7 @@ _LAZY_MODULES = {
     "embed_pictures": ".concepts.picture_embeddings",
     "explain": ".analysis.explaining",
     "explain_model": ".analysis.overview",
+    "export_onnx": ".export",
     "fit_head": ".training.sparse_head",
     "load_archive": ".data.archives",
     "load_demo_data": ".data.demo",

@@ -16,7 +16,16 @@ from cb_transformers.cli import app
 
 FOLDER = Path(__file__).parent
 METHODS = ("from_backbone", "from_pretrained", "save_pretrained", "push_to_hub", "forward", "generate", "save_model")
-METHODS += ("remove_concepts", "restore_concepts", "add_concepts", "load", "save", "score", "train")
+METHODS += (
+    "remove_concepts",
+    "restore_concepts",
+    "add_concepts",
+    "encode_intervention",
+    "load",
+    "save",
+    "score",
+    "train",
+)
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ import typer
 from .audit import audit
 from .concepts import concepts
 from .edit import edit
+from .export import export
 from .generate import generate
 from .predict import predict
 from .serve import serve
@@ -22,7 +23,7 @@ def main() -> None:
     """Concept bottleneck models as ordinary Hugging Face models."""
 
 
-for command in (concepts, train, predict, generate, edit, audit):
+for command in (concepts, train, predict, generate, edit, audit, export):
     app.command()(command)
 app.command("app")(serve)
 

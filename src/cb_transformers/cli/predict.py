@@ -1,18 +1,20 @@
 """`cb-transformers predict`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from tqdm.auto import tqdm
 
-from ..analysis.decisions import Decider, Explanation
+from ..analysis.decisions import Decider
 from ..analysis.explaining import Explanations, explain_pictures, explain_texts
+from ..data.chunks import read_chunks
 from ..data.columns import as_text, is_empty
 from ..data.picture_loading import ANY_SPLIT, read_data
 from ..data.pictures import Pictures
-from ..data.readers import TableFormat, read_table
+from ..data.readers import TableFormat
 from ..data.table import Table
 from ..models import CBLLMSequenceClassificationConfig, VIRALConfig
 from . import options as o
@@ -71,18 +73,16 @@ def predict(
         pictures = Pictures(rows)
         key, results = "path", _picture_results(load(), pictures, settings)
     else:
-        if data is None:
-            table = Table("--text", ["text"], [[text]], [1])
-        else:
+        chunks: Iterator[Table] = iter([Table("--text", ["text"], [[text]], [1])])
+        if data is not None:
             form.text_columns = [*(text_column or config.text_columns or ()), *filter(None, [id_column])]
-            table = read_table(data, form, [split] if split else ANY_SPLIT)
-        texts = table.texts(table.text_columns(text_column or (trained_columns(table, config) if data else ())))
-        keys: Sequence[str | None] = [None] * len(texts) if as_json else texts
-        if id_column is not None:
-            cells = table.cells(table.require(id_column, "--id-column"))
-            keys = ["" if is_empty(value) else as_text(value) for value in cells]
-        decisions = _text_decisions(load(), table, texts, settings, data is None if words is None else words)
-        key, results = "text" if id_column is None else "id", zip(keys, decisions, strict=True)
+            chunks = read_chunks(data, form, [split] if split else ANY_SPLIT)
+        first = next(chunks)
+        columns = first.text_columns(text_column or (trained_columns(first, config) if data else ()))
+        ids = None if id_column is None else first.require(id_column, "--id-column")
+        with_words = data is None if words is None else words
+        results = _text_results(load(), chain([first], chunks), columns, ids, settings, with_words)
+        key = "id" if ids is not None else "" if as_json else "text"
 
     if html is not None:
         results = _also_as_html(results, html)
@@ -93,19 +93,32 @@ def predict(
         (write_json if as_json else write_csv)(results, key)
 
 
-def _text_decisions(
-    decider: Decider, table: Table, texts: Sequence[str], intervene: dict[str, Any], words: bool
-) -> Iterator[Explanation | None]:
-    """A decision per row, or None for a row without a text."""
-    decisions, cut = explain_texts(decider, list(filter(None, texts)), intervene, words), 0
-    for text in texts:
-        decision = next(decisions) if text else None
-        cut += bool(decision and decision.truncated)
-        yield decision
+def _text_results(
+    decider: Decider,
+    chunks: Iterable[Table],
+    columns: list[int],
+    ids: int | None,
+    intervene: dict[str, Any],
+    words: bool,
+) -> Iterator[Result]:
+    """Each row's id or else its text, and its decision. A row without a text keeps its place."""
+    rows = cut = empty = 0
+    for table in chunks:
+        keys = texts = table.texts(columns)
+        if ids is not None:
+            keys = ["" if is_empty(value) else as_text(value) for value in table.cells(ids)]
+        if not empty and "" in texts:
+            first_empty = table.place(texts.index(""))
+        rows, empty = rows + len(texts), empty + texts.count("")
+        decisions = explain_texts(decider, list(filter(None, texts)), intervene, words)
+        for key, text in zip(keys, texts, strict=True):
+            decision = next(decisions) if text else None
+            cut += bool(decision and decision.truncated)
+            yield key, decision
     if cut:
-        note(f"{cut:,} of {len(texts):,} texts were cut to the length that the model was trained on.")
-    if empty := texts.count(""):
-        note(f"{empty:,} of {len(texts):,} rows have no text, so no label. The first: {table.place(texts.index(''))}.")
+        note(f"{cut:,} of {rows:,} texts were cut to the length that the model was trained on.")
+    if empty:
+        note(f"{empty:,} of {rows:,} rows have no text, so no label. The first: {first_empty}.")
 
 
 def _picture_results(decider: Decider, pictures: Pictures, intervene: dict[str, Any]) -> Iterator[Result]:

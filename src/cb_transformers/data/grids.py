@@ -3,8 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,36 +28,54 @@ class Header(NamedTuple):
 
 def read_delimited(text: str, source: str, expected: Collection[str]) -> Table:
     """Read CSV or its kin. The separator is the one under which a header with the `expected` columns appears."""
-    dialects = DIALECTS
-    if declared := re.match(r'"?sep=(.)[^\r\n]*', text, re.IGNORECASE):
-        text = text[declared.end() :]
-        dialects = [dialect for dialect in DIALECTS if dialect[0] == declared[1]] or [(declared[1], csv.QUOTE_MINIMAL)]
-    headers = {dialect: _find_header(_opening(text, *dialect), expected)[:2] for dialect in dialects}
-    likeliest = [dialect for dialect in dialects if headers[dialect] == max(headers.values())]
+    return next(delimited_chunks(lambda: io.StringIO(text, newline=""), source, expected, None))
 
-    tables, errors = [], []
-    for separator, quoting in likeliest:
+
+def delimited_chunks(
+    lines: Callable[[], Iterator[str]], source: str, expected: Collection[str], size: int | None
+) -> Iterator[Table]:
+    """The same, `size` rows at a time. `lines` starts the text afresh at each call."""
+    dialects, declared = DIALECTS, re.match(r'"?sep=(.)', next(lines(), ""), re.IGNORECASE)
+    if declared:
+        dialects = [dialect for dialect in DIALECTS if dialect[0] == declared[1]] or [(declared[1], csv.QUOTE_MINIMAL)]
+
+    def body() -> Iterator[str]:
+        return chain(["\n"], islice(lines(), 1, None)) if declared else lines()
+
+    headers = {dialect: _find_header(_opening(body(), *dialect), expected)[:2] for dialect in dialects}
+    readings, errors = [], []
+    for separator, quoting in (dialect for dialect in dialects if headers[dialect] == max(headers.values())):
         try:
-            rows = list(_records(text, source, separator, quoting))
+            records = _records(body(), source, separator, quoting)
+            rows = list(islice(records, size and size + HEADER_SEARCH_ROWS))
             table = _under_header(rows, source, expected, unit="Line")
             _refuse_overflow(table, separator)
-            tables.append(table)
+            readings.append((table, rows, records, separator))
         except ValueError as error:
             errors.append(error)
-    if not tables:
+    if not readings:
         raise errors[0]
-    # Read the wrong way, a stray quotation mark swallows rows, and a quoted line break leaves rows short of cells.
-    return max(tables, key=lambda table: (all(len(row) >= len(table.header) for row in table.rows), _fill(table)))
+    table, rows, records, separator = max(readings, key=lambda reading: _plausibility(reading[0]))
+    yield table
+    header = rows[-_find_header(rows, expected).earliness][1] if rows else ()
+    while rows := list(islice(records, size)):
+        table = _table(header, rows, source, "Line")
+        _refuse_overflow(table, separator)
+        yield table
 
 
-def _fill(table: Table) -> int:
-    """The number of rows, where there are several columns to show that they are whole."""
-    return len(table.rows) if len(table.header) > 1 else 0
+def _plausibility(table: Table) -> tuple[bool, int]:
+    """Read the wrong way, a quoted line break leaves rows short of cells, and a stray quotation mark swallows rows.
+
+    It takes several columns to show that the rows are whole.
+    """
+    return all(len(row) >= len(table.header) for row in table.rows), len(table.rows) * (len(table.header) > 1)
 
 
-def _records(text: str, source: str, separator: str, quoting: Any, strict: bool = True) -> Iterator[NumberedRow]:
+def _records(
+    lines: Iterable[str], source: str, separator: str, quoting: Any, strict: bool = True
+) -> Iterator[NumberedRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_CHARACTERS))
-    lines = io.StringIO(text, newline="")
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)
     line = 1
     try:
@@ -71,8 +89,13 @@ def _records(text: str, source: str, separator: str, quoting: Any, strict: bool 
         ) from error
 
 
-def _opening(text: str, separator: str, quoting: Any) -> list[NumberedRow]:
-    return list(islice(_records(text[:MAX_TEXT_CHARACTERS], "", separator, quoting, strict=False), HEADER_SEARCH_ROWS))
+def _opening(lines: Iterator[str], separator: str, quoting: Any) -> list[NumberedRow]:
+    text = ""
+    while len(text) < MAX_TEXT_CHARACTERS and (line := next(lines, "")):
+        text += line[: MAX_TEXT_CHARACTERS - len(text)]
+    return list(
+        islice(_records(io.StringIO(text, newline=""), "", separator, quoting, strict=False), HEADER_SEARCH_ROWS)
+    )
 
 
 def _refuse_overflow(table: Table, separator: str) -> None:
@@ -102,10 +125,14 @@ def _under_header(rows: Sequence[NumberedRow], source: str, expected: Collection
     if not rows:
         return Table(source, [], [], [], unit)
     start = -_find_header(rows, expected).earliness
-    header = ["" if is_empty(cell) else as_text(cell) for cell in rows[start][1]]
+    return _table(rows[start][1], rows[start + 1 :], source, unit)
+
+
+def _table(header: Sequence[Any], rows: Sequence[NumberedRow], source: str, unit: str) -> Table:
     # Files that were joined repeat their header.
-    body = [row for row in rows[start + 1 :] if row[1] != rows[start][1] or len(header) == 1]
-    return Table(source, header, [cells for _, cells in body], [number for number, _ in body], unit)
+    body = [row for row in rows if row[1] != header or len(header) == 1]
+    names = ["" if is_empty(cell) else as_text(cell) for cell in header]
+    return Table(source, names, [cells for _, cells in body], [number for number, _ in body], unit)
 
 
 def read_excel(path: Path, expected: Collection[str], sheet: str | None) -> Table:

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ def read_table(source: str | os.PathLike, form: TableFormat, splits: Sequence[st
 
 
 def as_table(rows: Table | Dataset, source: str) -> Table:
-    table = _from_dataset(rows, source) if isinstance(rows, Dataset) else rows
+    table = from_dataset(rows, source) if isinstance(rows, Dataset) else rows
     if not table.rows:
         raise ValueError(f"{table.source} has no rows.")
     return table
@@ -56,7 +57,7 @@ def as_table(rows: Table | Dataset, source: str) -> Table:
 def read_source(source: str | os.PathLike, form: TableFormat, splits: Sequence[str]) -> Table | Dataset:
     """A data set where `source` has typed columns, which may hold pictures; else a table."""
     path, encoding = Path(source), form.encoding
-    expected = [*form.text_columns, *filter(None, [form.label_column]), *TEXT_NAMES, *LABEL_NAMES, *CHAT_NAMES]
+    expected = expected_columns(form)
     suffix = path.suffix.lower()
     if path.is_dir() or (not path.exists() and suffix not in SUFFIXES and re.fullmatch(HUB_NAME, str(source))):
         return _load_split(str(source), form.subset, splits)
@@ -75,13 +76,23 @@ def read_source(source: str | os.PathLike, form: TableFormat, splits: Sequence[s
     raise ValueError(f"Cannot read {path}: save it as one of {', '.join(SUFFIXES)}.")
 
 
-def _read_text(path: Path, encoding: str) -> str:
+def expected_columns(form: TableFormat) -> list[str]:
+    """The names by which a header is told from a title."""
+    return [*form.text_columns, *filter(None, [form.label_column]), *TEXT_NAMES, *LABEL_NAMES, *CHAT_NAMES]
+
+
+@contextmanager
+def decoding(path: Path) -> Iterator[None]:
     advice = "Save it as UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16."
     try:
-        text = path.read_text(encoding)
+        yield
     except (UnicodeError, LookupError) as error:
         raise ValueError(f"Cannot decode {path}: {error}. {advice}") from error
-    return text.removeprefix("\ufeff")
+
+
+def _read_text(path: Path, encoding: str) -> str:
+    with decoding(path):
+        return path.read_text(encoding).removeprefix("\ufeff")
 
 
 def _numbered_lines(text: str) -> list[tuple[int, str]]:
@@ -92,13 +103,21 @@ def _numbered_lines(text: str) -> list[tuple[int, str]]:
 def _read_lines(text: str, source: str, expected: Collection[str]) -> Table:
     """A text per line, unless the first line is a header with tabs, as Excel writes into a .txt file."""
     lines = _numbered_lines(text)
-    first = lines[0][1].split("\t") if lines else []
-    if len(first) > 1 and set(map(column_key, first)) & set(map(column_key, expected)):
+    if has_tabbed_header(lines, expected):
         return read_delimited(text, source, expected)
     return Table(source, ["text"], [[line] for _, line in lines], [number for number, _ in lines], "Line")
 
 
-def _parse_json(text: str, source: str, first_line: int = 1) -> Any:
+def has_tabbed_header(lines: Sequence[tuple[int, str]], expected: Collection[str]) -> bool:
+    first = lines[0][1].split("\t") if lines else []
+    return len(first) > 1 and bool(set(map(column_key, first)) & set(map(column_key, expected)))
+
+
+def is_json_lines(lines: Sequence[tuple[int, str]]) -> bool:
+    return not lines or (len(lines) > 1 and bool(re.fullmatch(r'\s*(\{.*\}|".*")\s*', lines[0][1])))
+
+
+def parse_json(text: str, source: str, first_line: int = 1) -> Any:
     try:
         return json.loads(text, parse_int=str, strict=False)
     except json.JSONDecodeError as error:
@@ -110,12 +129,12 @@ def _parse_json(text: str, source: str, first_line: int = 1) -> Any:
 def _read_json(text: str, source: str) -> Table:
     """JSON Lines, or one value: a list of records or of texts, bare or under one key, or a mapping of columns."""
     lines = _numbered_lines(text)
-    if not lines or (len(lines) > 1 and re.fullmatch(r'\s*(\{.*\}|".*")\s*', lines[0][1])):
-        return _from_records([(number, _parse_json(line, source, number)) for number, line in lines], source, "Line")
-    content = _parse_json(text, source)
+    if is_json_lines(lines):
+        return from_records([(number, parse_json(line, source, number)) for number, line in lines], source, "Line")
+    content = parse_json(text, source)
     if isinstance(content, dict):
         content = _records_in(content, source)
-    return _from_records(enumerate(content if isinstance(content, list) else [content], start=1), source, "Record")
+    return from_records(enumerate(content if isinstance(content, list) else [content], start=1), source, "Record")
 
 
 def _records_in(content: dict[str, Any], source: str) -> list[Any]:
@@ -135,8 +154,11 @@ def _records_in(content: dict[str, Any], source: str) -> list[Any]:
     return [{key: column.get(row) for key, column in columns.items()} for row in rows]
 
 
-def _from_records(records: Iterable[tuple[int, Any]], source: str, unit: str) -> Table:
-    table, columns = Table(source, [], [], [], unit), dict[tuple[str, int], int]()
+def from_records(records: Iterable[tuple[int, Any]], source: str, unit: str, header: Sequence[str] = ()) -> Table:
+    """The table starts with the columns in `header`, whether these records have them or not."""
+    table, columns = Table(source, list(header), [], [], unit), dict[tuple[str, int], int]()
+    for index, name in enumerate(header):
+        columns[column_key(name), sum(key == column_key(name) for key, _ in columns)] = index
     numbers = []
     for number, record in records:
         if isinstance(record, list):
@@ -159,13 +181,19 @@ def _from_records(records: Iterable[tuple[int, Any]], source: str, unit: str) ->
     return table
 
 
-def _read_parquet(path: Path) -> Dataset:
+@contextmanager
+def parquet_errors(path: Path) -> Iterator[None]:
     try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise ValueError(f"Cannot read {path} as Parquet: {error}") from error
+
+
+def _read_parquet(path: Path) -> Dataset:
+    with parquet_errors(path):
         table = pq.read_table(path)
         table.validate(full=True)
         return Dataset(table)
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise ValueError(f"Cannot read {path} as Parquet: {error}") from error
 
 
 def _load_split(source: str, subset: str | None, splits: Sequence[str]) -> Dataset:
@@ -182,7 +210,7 @@ def _load_split(source: str, subset: str | None, splits: Sequence[str]) -> Datas
     raise ValueError(f"{source} has no split {splits[0]!r}. Its splits are {list(data)}.")
 
 
-def _from_dataset(data: Dataset, source: str) -> Table:
+def from_dataset(data: Dataset, source: str) -> Table:
     columns = []
     for name in data.column_names:
         values, feature = data.with_format("arrow")[name].to_pylist(), data.features[name]

@@ -331,7 +331,7 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
             rows_listed = isinstance(intervene, Tensor | Sequence) and not isinstance(intervene, str)
             default_size = len(intervene) if rows_listed else 1
             batch_size = next((len(prompt) for prompt in prompts if prompt is not None), default_size)
-            kwargs["intervention_rule"] = self._rule(intervene, batch_size)
+            kwargs["intervention_rule"] = self.encode_intervention(intervene, batch_size)
         return super().generate(inputs, generation_config, *args, **kwargs)
 
     def generate_batch(self, *args: Any, **kwargs: Any) -> Any:

@@ -191,7 +191,7 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
         pooled, window_rows, recorded = self.encode(
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, **kwargs
         )
-        rule = self._rule(intervene, len(inputs_embeds if input_ids is None else input_ids))  # type: ignore[arg-type]
+        rule = self._rule(intervene, (inputs_embeds if input_ids is None else input_ids).shape[0])  # type: ignore[union-attr]
         logits, concepts, predicted, concept_logits = self.cb_bottleneck(pooled, rule, window_rows)
 
         loss = loss_terms = None
@@ -215,7 +215,8 @@ def _roll(values: Tensor, shift: Tensor | None, dim: int = 1) -> Tensor:
     if shift is None:
         return values
     length = values.shape[dim]
-    index = (torch.arange(length, device=values.device) + shift.to(values.device)) % length
+    index = torch.arange(length, device=values.device) + shift.to(values.device)
+    index = index % index.new_full((), length)  # ONNX has no remainder by a varying number
     shape = [-1, *(length if axis == dim else 1 for axis in range(1, values.ndim))]
     return values.gather(dim, index.view(shape).expand_as(values))
 

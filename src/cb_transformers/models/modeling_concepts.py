@@ -85,6 +85,11 @@ class ConceptTaskModel(ConceptPreTrainedModel):
         kept = self.bottleneck.kept.tolist()
         return [name for name, is_kept in zip(self.config.concept_names, kept, strict=True) if not is_kept]
 
+    def encode_intervention(self, intervene: Intervention | None, batch_size: int = 1) -> Tensor:
+        """`intervene` as one tensor, which `intervene=` also takes. A compiled `forward` is not traced again for a new
+        tensor, as it would be for a new mapping."""
+        return self._rule({} if intervene is None else intervene, batch_size).contiguous()  # type: ignore[union-attr]
+
     def remove_concepts(self, names: str | Iterable[str]) -> None:
         """Hold these concepts at 0 from now on. The removal is saved with the model."""
         kept = self.bottleneck.kept.clone()

@@ -164,7 +164,7 @@ class VIRALForImageClassification(ConceptTaskModel):
                 self.backbone, self.visual_projection, pixel_values=pixel_values, **kwargs
             )
             recorded = {name: outputs.get(name) for name in ("hidden_states", "attentions")}
-        logits, concepts, reading = self.cb_bottleneck(image_embeds, self._rule(intervene, len(image_embeds)))
+        logits, concepts, reading = self.cb_bottleneck(image_embeds, self._rule(intervene, image_embeds.shape[0]))
 
         loss = loss_terms = None
         if labels is not None:
