@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+IN_PARALLEL := OMP_NUM_THREADS=1 PYTEST_ADDOPTS="--numprocesses 2 --dist loadfile"
 
 .PHONY: test test-slow test-oldest demo
 
@@ -7,13 +8,13 @@ test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(IN_PARALLEL) $(BIN)/pytest
 
 test-slow: .venv/.dev test-oldest
 	$(BIN)/pytest -m slow
 
 test-oldest: .venv-oldest/.installed
-	.venv-oldest/bin/pytest --ignore tests/test_readme.py
+	$(IN_PARALLEL) .venv-oldest/bin/pytest --ignore tests/test_readme.py
 
 demo: .venv/.package
 	$(BIN)/cb-transformers demo

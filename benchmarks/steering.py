@@ -160,7 +160,8 @@ class Comparison:
             ours, theirs = (_interpolate(curves["plain"] + curve) for curve in (curves["ours"], points))
             own = opposed["ours"]["1 times"].point
             rows.append([name, f"{own[1]:.3f} against {theirs(own[0]):.3f}", f"{ours(at[0]):.3f} against {at[1]:.3f}"])
-        print_table(["ours against", "at our perplexity", "at theirs"], rows)
+        if rows:
+            print_table(["ours against", "at our perplexity", "at theirs"], rows)
 
         before, after = (
             self.cell(s, self.prompts["leading"]) for s in (unsteered(self.ours), switched(self.ours, "off"))

@@ -15,6 +15,8 @@ from cb_transformers.concepts import cache
 
 from . import tiny
 
+# Tiny models gain nothing from more, and the tests run in two processes.
+torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
 settings.load_profile("seeded")
 

@@ -31,7 +31,6 @@ def killed(work, targets, call):
     """Run `work` in a child that gets SIGKILL just before its `call`th call of any of `targets`. Say if it did."""
 
     def child():
-        torch.set_num_threads(1)  # the parent's pool of threads is not there
         calls = count(1)
 
         def deadly(function):

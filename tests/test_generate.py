@@ -33,10 +33,10 @@ def generate(model, texts=tiny.TEXTS, **kwargs):
 @families
 def test_greedy_decoding_follows_the_steered_forward_pass(family):
     model = shared(family)
-    ids = tiny.batch(model, ["the ball"])["input_ids"]
+    ids, intervene = tiny.batch(model, ["the ball"])["input_ids"], {"sky": "on", "food": -20}
     for _ in range(NEW):
-        ids = torch.cat([ids, model(ids, intervene="sky").logits[:, -1:].argmax(-1)], dim=1)
-    assert torch.equal(generate(model, ["the ball"], intervene="sky"), ids[:, -NEW:])
+        ids = torch.cat([ids, model(ids, intervene=intervene).logits[:, -1:].argmax(-1)], dim=1)
+    assert torch.equal(generate(model, ["the ball"], intervene=intervene), ids[:, -NEW:])
     assert not torch.equal(generate(model, ["the ball"]), ids[:, -NEW:])
 
 
