@@ -62,7 +62,7 @@ def counting(function):
     return counted
 cbt.EntailmentScorer._score_batch = counting(cbt.EntailmentScorer._score_batch)
 PictureEmbedder.compute = counting(PictureEmbedder.compute)
-texts, pictures, viewer = tiny.topic_data(80), vision.picture_data(160), vision.classifier()
+texts, pictures, viewer = tiny.topic_data(80), vision.picture_data(160, seed=2), vision.classifier()
 scorer, results = cbt.EntailmentScorer(sys.argv[2], batch_size=8), {}
 for name, work in {
     "scores": lambda: torch.tensor(list(cbt.score_concepts(texts, ["soup"], scorer=scorer)["concept_labels"])),

@@ -69,6 +69,11 @@ def save_captioner(folder, family):
             "idefics3", text_config=text, vision_config=VISION, image_token_id=processor.image_token_id, pad_token_id=3
         )
     model = AutoModelForImageTextToText.from_config(config)
+    torch.manual_seed(0)
+    # BLIP's own draws differ between versions of torch. With these, the picture has the most say.
+    for name, weight in model.named_parameters():
+        if family == "blip" and weight.ndim > 1:
+            weight.data.normal_(std=1 if "patch" in name or "crossattention.output" in name else 0.2)
     model.generation_config.begin_suppress_tokens = [*range(4), *range(len(VOCABULARY), 32)]  # no empty caption
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
