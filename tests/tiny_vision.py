@@ -74,7 +74,10 @@ def save_captioner(folder, family):
     for name, weight in model.named_parameters():
         if family == "blip" and weight.ndim > 1:
             weight.data.normal_(std=1 if "patch" in name or "crossattention.output" in name else 0.2)
-    model.generation_config.begin_suppress_tokens = [*range(4), *range(len(VOCABULARY), 32)]  # no empty caption
+    no_words = [*range(4), *range(len(VOCABULARY), 32)]
+    model.generation_config.begin_suppress_tokens = no_words  # no empty caption
+    if family == "blip":  # whose decoder does not read that config
+        model.text_decoder.cls.predictions.bias.data[no_words] = -100
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
