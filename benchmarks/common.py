@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import torch
 from datasets.fingerprint import Hasher
 from numpy.typing import ArrayLike, NDArray
 
@@ -31,6 +32,8 @@ def time_ratio(ours: Callable[[], object], theirs: Callable[[], object], rounds:
         for side in (0, 1) if nth % 2 else (1, 0):
             start = time.perf_counter()
             (ours, theirs)[side]()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             row[side] = time.perf_counter() - start
     low, middle, high = np.percentile(seconds[1:, 0] / seconds[1:, 1], [25, 50, 75])
     return [*(f"{median:.3g}" for median in np.median(seconds[1:], axis=0)), f"{middle:.3f} ({low:.3f} to {high:.3f})"]

@@ -45,25 +45,11 @@ def read_concepts(model: Any, texts: list[str]) -> tuple[NDArray[np.float32], ND
     return concepts[np.argsort(order)], logits.argmax(1)[np.argsort(order)]
 
 
-def concept_auc(activations: NDArray, labels: NDArray, groups: NDArray) -> float:
-    """The mean over concepts of the share of (present, absent) pairs of rows in one group that are ranked so.
-
-    With the classes as groups, knowing the class is worth 0.5. A concept without such a pair is left out.
-    """
-    by_concept = []
-    for activation, label in zip(activations.T, labels.T, strict=True):
-        present, absent = label == 1, label == 0
-        comparable = groups[present, None] == groups[absent]
-        if comparable.any():
-            by_concept.append(np.sign(activation[present, None] - activation[absent])[comparable].mean() / 2 + 0.5)
-    return float(np.mean(by_concept))
-
-
 def auc_cells(activations: NDArray, labels: NDArray, classes: NDArray) -> list[str]:
     """The AUC over all rows and within a class, each with a 95% bootstrap interval over rows."""
     cells, generator = [], np.random.default_rng(0)
     for groups in (np.zeros_like(classes), classes):
         draws = (generator.integers(len(classes), size=len(classes)) for _ in range(200))
-        low, high = np.percentile([concept_auc(activations[i], labels[i], groups[i]) for i in draws], [2.5, 97.5])
-        cells.append(f"{concept_auc(activations, labels, groups):.3f} ({low:.3f} to {high:.3f})")
+        low, high = np.percentile([cbt.concept_auc(activations[i], labels[i], groups[i]) for i in draws], [2.5, 97.5])
+        cells.append(f"{cbt.concept_auc(activations, labels, groups):.3f} ({low:.3f} to {high:.3f})")
     return cells

@@ -30,15 +30,16 @@ def check_out(out: Path, overwrite: bool) -> None:
 
 
 def train_and_save(trainer: cbt.CBTrainer, out: Path) -> None:
-    args, checkpoints = trainer.args, out / CHECKPOINTS / _fingerprint(trainer)
+    args, resuming = trainer.args, False
     # Once its pictures are embedded, an image classifier trains in less time than its checkpoints would take.
     if trainer.model.main_input_name == "input_ids":
+        checkpoints = out / CHECKPOINTS / _fingerprint(trainer)
         args.output_dir, args.save_total_limit = str(checkpoints), 1
         # Batches that are grouped by length come back in the same order only from the start of an epoch.
         args.save_strategy = SaveStrategy.STEPS if args.train_sampling_strategy == "random" else SaveStrategy.EPOCH
         args.save_steps = CHECKPOINT_SHARE
-    if resuming := any(checkpoints.glob("checkpoint-*")):
-        note("Going on from where the same command was interrupted.")
+        if resuming := any(checkpoints.glob("checkpoint-*")):
+            note("Going on from where the same command was interrupted.")
     with redirect_stdout(sys.stderr):  # where the Trainer prints its logs
         trainer.train(resume_from_checkpoint=resuming)
     trainer.save_model(str(out))

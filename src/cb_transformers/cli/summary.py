@@ -18,7 +18,8 @@ def print_summary(model: PreTrainedModel, validation: Dataset | None) -> None:
     if validation is None:
         print("There were too few rows to hold any out, so there are no scores.")
     else:
-        reading, decider = read_rows(model, validation, "image" if reads_pictures(model) else "text"), Decider(model)
+        reading = read_rows(model, validation, "image" if reads_pictures(model) else "text")
+        decider = Decider(model, flip=False)
         decisions = list(decider.decide(reading, decider.rule(None, len(validation))))
         predicted = np.array([np.isin(names, each.labels if config.multi_label else each.label) for each in decisions])  # type: ignore[arg-type]
         truth = read_labels(validation, "label", names) == 1

@@ -56,6 +56,9 @@ class Bottleneck(nn.Module):
         return torch.stack([zeros + 1, zeros]), torch.stack([zeros, zeros])
 
     def rule(self, intervene: Intervention, batch_size: int, names: list[str]) -> Tensor:
+        if isinstance(intervene, Tensor) and intervene.shape in ((batch_size, 2, len(names)), (1, 2, len(names))):
+            # It was checked when it was built. Another check would make each step of decoding wait for the device.
+            return intervene.to(self.kept).expand(batch_size, -1, -1)
         return build_rule(
             intervene, batch_size, names=names, exclusive=self.exclusive, switches=self.switches(), kept=self.kept
         )

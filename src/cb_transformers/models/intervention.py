@@ -59,13 +59,7 @@ def build_rule(
         switches: The `(2, concepts)` rule of "on", and that of "off".
         kept: 0 for each removed concept, and 1 for the others.
     """
-    if (
-        isinstance(intervene, Tensor)
-        and intervene.shape[1:] == (2, len(names))
-        and intervene.shape[0] in (batch_size, 1)
-    ):
-        rule = intervene.to(kept)
-    elif isinstance(intervene, Tensor):
+    if isinstance(intervene, Tensor):
         if intervene.ndim != 2 or intervene.shape[0] not in (1, batch_size) or intervene.shape[1] != len(names):
             raise ValueError(
                 f"An `intervene` tensor must have the shape (batch, concepts) = ({batch_size}, {len(names)}), "

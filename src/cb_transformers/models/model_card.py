@@ -59,11 +59,13 @@ def model_card(model: Any, name: str | None, examples: Sequence[str] = (), tags:
     is_on_hub = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", backbone)) and not os.path.exists(backbone)
     listed = ", ".join(map(ascii, dict.fromkeys(["concept-bottleneck", "cb-transformers", *tags])))
     lines = ["---", "library_name: transformers", f"pipeline_tag: {task}", f"tags: [{listed}]"]
-    lines += [f"base_model: {backbone}"] * is_on_hub + ["---", "", "# A concept bottleneck model", ""]
-    lines += [summary + f" Its backbone is `{backbone}`." * is_on_hub, ""]
+    if is_on_hub:
+        lines.append(f"base_model: {backbone}")
+        summary += f" Its backbone is `{backbone}`."
+    lines += ["---", "", "# A concept bottleneck model", "", summary, ""]
     if hasattr(model.config, "class_names"):
         lines += [f"Its classes: {', '.join(map(in_markdown, model.config.class_names))}.", ""]
-    if model.config.max_seq_length if task != "image-classification" else None:
+    if getattr(model.config, "max_seq_length", None):
         limits = (*limits, f"It was trained on up to {model.config.max_seq_length:,} tokens at a time.")
     sections = {
         "Use": ["```python", *_snippet(model, name, examples), "```"],
@@ -98,9 +100,8 @@ def _snippet(model: Any, name: str | None, examples: Sequence[str]) -> Iterator[
         yield "from PIL import Image"
     yield "from transformers import AutoModel\n"
     yield "# After `import cb_transformers`, `trust_remote_code` is not needed."
-    yield f"model = AutoModel.from_pretrained({name or '.'!a}, trust_remote_code=True)" + "  # this folder" * (
-        not name
-    )
+    source, remark = (name, "") if name else (".", "  # this folder")
+    yield f"model = AutoModel.from_pretrained({source!a}, trust_remote_code=True){remark}"
     if model.processing_class is None:
         yield "print(model.config.concept_names)  # it was saved without a tokenizer or an image processor"
     else:
@@ -118,7 +119,7 @@ def _concepts(model: Any) -> Iterator[str]:
     yield from ("", "| concept | description | listed under |", "| --- | --- | --- |")
     for concept in config.concepts[:MOST_CONCEPTS]:
         cells = (
-            concept.name + " (removed)" * (concept.name in removed),
+            f"{concept.name} (removed)" if concept.name in removed else concept.name,
             concept.description,
             ", ".join(concept.classes),
         )
@@ -135,5 +136,7 @@ def _figures(model: Any) -> Iterator[str]:
     yield "| --- | --- | --- | --- |"
     for name, figure in measured["figures"].items():
         interval = " to ".join(f"{end:.4g}" for end in figure.get("interval", ()))
-        meaning = "**Warning.** " * figure.get("flagged", False) + in_markdown(figure.get("sentence", ""))
+        meaning = in_markdown(figure.get("sentence", ""))
+        if figure.get("flagged"):
+            meaning = f"**Warning.** {meaning}"
         yield f"| {in_markdown(name.replace('_', ' '))} | {figure['value']:.4g} | {interval} | {meaning} |"

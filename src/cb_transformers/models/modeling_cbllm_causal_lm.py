@@ -115,7 +115,6 @@ class CBLLMModel(CBLLMPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
         intervene: Intervention | None = None,
-        intervention_rule: Tensor | None = None,
         concept_losses_follow: bool = False,
         **kwargs: Any,
     ) -> CBLLMModelOutput:
@@ -124,10 +123,7 @@ class CBLLMModel(CBLLMPreTrainedModel):
         tokens = input_ids if input_ids is not None else inputs_embeds
         if tokens is None:
             raise ValueError("Pass `input_ids` or `inputs_embeds`.")
-        if intervene is not None:
-            if intervention_rule is not None:
-                raise ValueError("Pass `intervene` or `intervention_rule`, not both.")
-            intervention_rule = self._rule(intervene, len(tokens))
+        rule = self._rule(intervene, len(tokens))
         if position_ids is None and isinstance(attention_mask, Tensor) and attention_mask.ndim == 2:
             # As `generate` does, so that padding on the left does not move a row's text.
             positions = torch.arange(attention_mask.shape[1], device=attention_mask.device)
@@ -143,7 +139,7 @@ class CBLLMModel(CBLLMPreTrainedModel):
             return_dict=True,
             **kwargs,
         )
-        mixed, concepts, predicted, concept_logits = self.cb_bottleneck(outputs.last_hidden_state, intervention_rule)
+        mixed, concepts, predicted, concept_logits = self.cb_bottleneck(outputs.last_hidden_state, rule)
 
         return CBLLMModelOutput(
             last_hidden_state=mixed,
@@ -250,7 +246,6 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         concept_labels: Tensor | None = None,
         intervene: Intervention | None = None,
-        intervention_rule: Tensor | None = None,
         skip_logits: bool = False,
         **kwargs: Any,
     ) -> CBLLMCausalLMOutput:
@@ -259,7 +254,6 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
             concept_labels: `(batch, concepts)`, in [0, 1], with NaN where not known.
             intervene: The concepts to set for this call: a name, a mapping from names to numbers, "on" or "off", a
                 list with a mapping or None per row, or a `(batch, concepts)` tensor with NaN for "leave alone".
-            intervention_rule: Internal: `intervene` as `generate` hands it to each step, already checked.
             skip_logits: With `labels`, return the loss but no logits, which for a large vocabulary take most of the
                 memory of a training step.
         """
@@ -271,7 +265,6 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
             intervene=intervene,
-            intervention_rule=intervention_rule,
             concept_losses_follow=concept_labels is not None,
             return_dict=True,
             **kwargs,
@@ -331,11 +324,11 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
             rows_listed = isinstance(intervene, Tensor | Sequence) and not isinstance(intervene, str)
             default_size = len(intervene) if rows_listed else 1
             batch_size = next((len(prompt) for prompt in prompts if prompt is not None), default_size)
-            kwargs["intervention_rule"] = self.encode_intervention(intervene, batch_size)
+            kwargs["intervene"] = self.encode_intervention(intervene, batch_size)
         return super().generate(inputs, generation_config, *args, **kwargs)
 
     def generate_batch(self, *args: Any, **kwargs: Any) -> Any:
-        if any(kwargs.get(name) is not None for name in ("intervene", "intervention_rule")):
+        if kwargs.get("intervene") is not None:
             raise ValueError("Continuous batching cannot honour `intervene`. Use `generate` with another cache.")
         return super().generate_batch(*args, **kwargs)
 

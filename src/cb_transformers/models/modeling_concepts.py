@@ -87,7 +87,8 @@ class ConceptTaskModel(ConceptPreTrainedModel):
 
     def encode_intervention(self, intervene: Intervention | None, batch_size: int = 1) -> Tensor:
         """`intervene` as one tensor, which `intervene=` also takes. A compiled `forward` is not traced again for a new
-        tensor, as it would be for a new mapping."""
+        tensor, as it would be for a new mapping. It is checked here and not again, so no call waits for a GPU: encode
+        it anew after removing a concept."""
         return self._rule({} if intervene is None else intervene, batch_size).contiguous()  # type: ignore[union-attr]
 
     def remove_concepts(self, names: str | Iterable[str]) -> None:

@@ -1,6 +1,7 @@
 """How the language model trains, in its two recipes."""
 
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -44,17 +45,15 @@ class LanguageRecipe(TextRecipe):
         super().begin()
         self.model.config.trained_on_chats = self._trains_on_chats
 
-    def _sources_of_labels(self, data: Dataset, rows: Dataset) -> list[str]:
-        return super()._sources_of_labels(data, rows) + [OWN_LABELS] * (self.args.label_column in data.column_names)
+    def _sources_of_labels(self, data: Dataset) -> list[str]:
+        return super()._sources_of_labels(data) + [OWN_LABELS] * (self.args.label_column in data.column_names)
 
     def record(self, metrics: dict[str, Any], rows: int) -> None:
         super().record({"perplexity": math.exp(min(metrics.get("task_loss", math.nan), 700))} | metrics, rows)
 
     def prepare(self, data: Dataset, *, need_labels: bool = True, split: bool = False) -> Dataset:
-        if self.args.label_column == "labels" and "input_ids" in data.column_names:
-            tokens = data.remove_columns("labels") if "labels" in data.column_names else data
-        else:
-            tokens = data
+        names_concepts = self.args.label_column == "labels" and "labels" in data.column_names
+        tokens = data.remove_columns("labels") if names_concepts else data
         rows, sources = language_rows(tokens, self.tokenizer, self.args.text_column, self.max_length, split=split)
         labels = with_named_concepts(self.model, data, self.args.label_column, self._concept_labels(data))
         return with_array(rows, "concept_labels", labels[sources])
@@ -67,7 +66,13 @@ class LanguageRecipe(TextRecipe):
 
     def before_step(self, rows: Dataset, step: int, total_steps: int) -> None:
         if step == 0 and not self.model.bottleneck.fitted:
-            fit_standardisation(self.model, self._batches(rows, self._rows_of_a_refit, "Measuring states"))
+            with self._mixed_precision():
+                fit_standardisation(self.model, self._batches(rows, self._rows_of_a_refit, "Measuring states"))
+
+    def _mixed_precision(self) -> AbstractContextManager[None]:
+        """The Trainer sets it for the task model's `forward` alone, and the fits call the base model."""
+        dtype = torch.bfloat16 if self.args.bf16 else torch.float16
+        return torch.autocast(self.model.device.type, dtype, enabled=self.args.bf16 or self.args.fp16)
 
     @property
     def _rows_of_a_refit(self) -> int:
@@ -100,7 +105,7 @@ class CausalLMRecipe(LanguageRecipe):
         # A coin that depends on the row and the step, and not on how rows are split among batches or processes.
         checksum = (batch["input_ids"] * batch.get("attention_mask", 1)).sum(1, keepdim=True)
         fed = known & ((checksum + step) % 2 == 0) & self.model.bottleneck.kept.to(known)
-        return {**batch, "intervention_rule": rule_from_values(torch.where(fed, targets, torch.nan))}
+        return {**batch, "intervene": rule_from_values(torch.where(fed, targets, torch.nan))}
 
     def before_step(self, rows: Dataset, step: int, total_steps: int) -> None:
         # The last of the fits comes after training, unless it is the only one.
@@ -131,4 +136,5 @@ class CausalLMRecipe(LanguageRecipe):
 
     def _fit_eraser(self, rows: Dataset, limit: int) -> Moments:
         rows = sample_rows(rows, limit)
-        return fit_eraser(self.model, self._batches(rows, limit, "Fitting the eraser"), self._prior(rows))
+        with self._mixed_precision():
+            return fit_eraser(self.model, self._batches(rows, limit, "Fitting the eraser"), self._prior(rows))

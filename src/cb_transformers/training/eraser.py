@@ -81,7 +81,8 @@ def _token_moments(model: PreTrainedModel, batches: Iterable[dict[str, Tensor]],
     for batch, states, mask in _token_states(model, batches):
         targets, known = known_targets(batch["concept_labels"].to(states), model.config.exclusive)
         labels = torch.where(known, targets, prior.to(states))[:, None].expand(-1, states.shape[1], -1)
-        moments.add(torch.cat([bottleneck.with_low_rank(states[mask]), labels[mask]], dim=1))
+        with bottleneck.full_precision():
+            moments.add(torch.cat([bottleneck.with_low_rank(states[mask]), labels[mask]], dim=1))
     _check_moments(moments)
     return moments
 

@@ -35,8 +35,8 @@ class PublishedRecipe(ClassifierRecipe):
         listed = labels @ own_class > 0 if labels.ndim == 2 else own_class[labels]
         return with_array(rows.remove_columns("concept_labels"), "concept_labels", np.where(listed, scores, 0))
 
-    def _sources_of_labels(self, data: Dataset, rows: Dataset) -> list[str]:
-        given = super()._sources_of_labels(data, rows) or [automatic_concept_scorer(self.args.device).description]
+    def _sources_of_labels(self, data: Dataset) -> list[str]:
+        given = super()._sources_of_labels(data) or [automatic_concept_scorer(self.args.device).description]
         return [*given, "each text's class, which set the other classes' concepts to 0"]
 
     def _own_class(self) -> NDArray[np.bool_]:

@@ -50,10 +50,10 @@ class Recipe(ABC):
         """Prepare and check the rows that the model is to train on."""
         rows = self.prepare_training(data)
         self.check_concept_labels(rows)
-        self._label_sources = self._sources_of_labels(data, rows) if self.args.concept_loss_weight else []
+        self._label_sources = self._sources_of_labels(data) if self.args.concept_loss_weight else []
         return rows
 
-    def _sources_of_labels(self, data: Dataset, rows: Dataset) -> list[str]:
+    def _sources_of_labels(self, data: Dataset) -> list[str]:
         scorers = label_sources(data)
         own = set(self.model.config.concept_names) & set(data.column_names)
         return scorers + [OWN_LABELS] * bool(own or (COLUMN in data.column_names and not scorers))

@@ -1,6 +1,5 @@
 """`CBTrainer`."""
 
-import copy
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -26,6 +25,7 @@ from .peft_support import BOTTLENECK, merged, task_model, with_adapter
 from .published_recipe import PublishedRecipe
 from .recipe import Recipe
 from .resuming import choose_checkpoint
+from .settling import settled_arguments
 from .sharding import Sharding
 from .streams import first_rows, prepare_stream
 from .viral_recipe import PrintedRecipe, VIRALRecipe
@@ -86,7 +86,7 @@ class CBTrainer(Trainer):
         recipe_class = RECIPES.get((getattr(config, "model_type", ""), getattr(config, "recipe", "default")))
         if recipe_class is None:
             raise TypeError(f"`CBTrainer` needs a model made by `from_backbone`, got {type(model).__name__}.")
-        args = _settled_arguments(args, recipe_class, train_dataset, peft_config or isinstance(model, PeftModel))
+        args = settled_arguments(args, recipe_class, train_dataset, peft_config or isinstance(model, PeftModel))
 
         self.recipe = recipe_class(task_model(model), processing_class, args)
         self.fit_rows: Dataset | None = None
@@ -258,39 +258,6 @@ class CBTrainer(Trainer):
 
     def _shard_file(self, checkpoint: str) -> Path:
         return Path(checkpoint, f"optimizer_{self.args.process_index}_of_{self.args.world_size}.pt")
-
-
-def _settled_arguments(
-    args: CBTrainingArguments | None, recipe: type[Recipe], data: Data | None, uses_peft: object
-) -> CBTrainingArguments:
-    """A checked copy, with the recipe's defaults filled in."""
-    if args is not None and not isinstance(args, CBTrainingArguments):
-        raise TypeError(f"`args` must be `CBTrainingArguments`, got {type(args).__name__}.")
-    args = CBTrainingArguments() if args is None else copy.copy(args)
-    if args.deepspeed or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
-        raise ValueError(
-            "DeepSpeed and accelerate's own FSDP would shard the bottleneck, which the fits need whole. Launch as "
-            "for DDP, and pass `fsdp=True`."
-        )
-    if args.fsdp:
-        if args.world_size == 1 or args.load_best_model_at_end:
-            raise ValueError("`fsdp` needs several processes, and cannot be combined with `load_best_model_at_end`.")
-        if options := [key for key, value in args.fsdp_config.items() if value and key != "version"]:
-            raise ValueError(f"`CBTrainer` shards in one way, and would ignore {options} in `fsdp_config`.")
-        args.fsdp_plugin_args = None  # accelerate would shard the bottleneck too
-    if args.save_adapter and not uses_peft:
-        raise ValueError("`save_adapter` needs an adapter. Pass `peft_config`.")
-    if isinstance(data, IterableDataset):
-        if args.class_weights is not None:
-            raise ValueError("`class_weights` are scaled over all the rows, so they cannot be used with a stream.")
-        if args.accelerator_config.dispatch_batches is None:  # batches of different lengths cannot be joined
-            args.accelerator_config = copy.copy(args.accelerator_config)
-            args.accelerator_config.dispatch_batches = False
-    schedule = recipe.schedule(len(data) if isinstance(data, Dataset) else 0, args, bool(uses_peft))
-    for name, value in {"label_names": ["labels"], **schedule, **recipe.defaults}.items():
-        if getattr(args, name) is None:
-            setattr(args, name, value)
-    return args
 
 
 class _RecipeCallback(TrainerCallback):
