@@ -1,7 +1,7 @@
 """Sparse logistic regression, on plain tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -12,6 +12,9 @@ from transformers.utils import logging
 from ..models.losses import L1_SHARE
 
 logger = logging.get_logger(f"transformers.{__name__}")
+
+# Each step assumes this much of the last one's curvature, and is taken again if it meets more.
+EASING = 0.9
 
 
 def solve_elastic_net(
@@ -27,6 +30,8 @@ def solve_elastic_net(
 ) -> tuple[Tensor, Tensor]:
     """Fit a penalised logistic regression by accelerated proximal gradient steps (FISTA, with restarts).
 
+    The step follows the curvature that it meets, which once most rows are right is far below the worst case.
+
     Args:
         features: `(rows, concepts)`.
         labels: `(rows,)` class indices, or `(rows, classes)` zeros and ones for independent classes.
@@ -35,37 +40,50 @@ def solve_elastic_net(
         support: `(classes, concepts)`: the weights that may be other than 0.
         tolerance: Stop once no coordinate's proximal gradient is larger.
     """
-    if not features.isfinite().all():
-        raise ValueError("The model's concepts are not finite, so its head cannot be fitted. Did training diverge?")
-    weight, bias = (tensor.detach().double() for tensor in start)
-    shares = _shares(labels, weights)
-
     # Centring and scaling the features only changes coordinates, and makes one step size suit them all.
-    mean, scale = features.double().mean(0), features.double().std(0, correction=0).clamp(min=1e-6)
-    design = F.pad((features.double() - mean) / scale, (0, 1), value=1.0)
+    mean = features.mean(0, dtype=torch.float64).float()
+    design = F.pad(features.float() - mean, (0, 1), value=1.0)
+    scale = design.square().mean(0).sqrt().clamp(min=1e-6)
+    if not scale.isfinite().all():
+        raise ValueError("The model's concepts are not finite, so its head cannot be fitted. Did training diverge?")
+    design /= scale
+    mean, scale = mean.double(), scale[:-1].double()
     l1 = F.pad(penalty * L1_SHARE / scale, (0, 1))
     if support is not None:
         l1 = l1.where(F.pad(support, (0, 1), value=True), math.inf)
     l2 = F.pad(penalty * (1 - L1_SHARE) / scale**2, (0, 1))
-    gram = design.T @ (design * shares.amax(1, keepdim=True))
-    curvature = (0.25 if labels.ndim == 2 else 0.5) * float(torch.linalg.eigvalsh(gram)[-1])
 
+    weight, bias = (tensor.detach().double() for tensor in start)
+    errors = _errors(labels, weights, len(weight))
+    # The two products with the design take the time, and are in float32. What they are added to is in float64.
     current = ahead = torch.cat([weight * scale, (bias + weight @ mean)[:, None]], dim=1)
-    momentum = 1.0
+    logits = logits_ahead = _logits(design, current)
+    momentum = curvature = 1.0
     for _ in range(max_steps):
-        gradient = (_errors(design @ ahead.T, labels) * shares).T @ design
-        moved = ahead * curvature - gradient
-        previous, current = current, moved.sign() * (moved.abs() - l1).clamp(min=0) / (curvature + l2)
-        if (current - ahead).abs().max() * curvature < tolerance:
+        errors_ahead = errors(logits_ahead)
+        gradient = (errors_ahead.float() @ design).double()
+        curvature *= EASING
+        while True:
+            moved = ahead * curvature - gradient
+            tried = moved.sign() * (moved.abs() - l1).clamp(min=0) / (curvature + l2)
+            step = tried - ahead
+            change = _logits(design, step)
+            logits_tried = logits_ahead + change
+            if not ((errors(logits_tried) - errors_ahead) * change).sum() > curvature * step.square().sum():
+                break
+            curvature *= 2
+        if step.abs().max() * curvature < tolerance:
             break
-        if ((ahead - current) * (current - previous)).sum() > 0:
+        if (step * (tried - current)).sum() < 0:
             momentum = 1.0
         previous_momentum, momentum = momentum, (1 + math.sqrt(1 + 4 * momentum**2)) / 2
-        ahead = current + (previous_momentum - 1) / momentum * (current - previous)
+        reach = 1 + (previous_momentum - 1) / momentum
+        ahead, logits_ahead = current.lerp(tried, reach), logits.lerp(logits_tried, reach)
+        current, logits = tried, logits_tried
     else:
         logger.warning(f"The head's fit stopped after {max_steps} steps, short of its tolerance.")
-    weight = current[:, :-1] / scale
-    return weight, current[:, -1] - weight @ mean
+    weight = tried[:, :-1] / scale
+    return weight, tried[:, -1] - weight @ mean
 
 
 def solve_with_limits(
@@ -85,13 +103,13 @@ def solve_with_limits(
         return {}
     weight, bias = solve_elastic_net(features, labels, start, penalty, weights=weights)
     heads = {limit: (weight, bias) for limit in limits if (weight.count_nonzero(1) <= limit).all()}
-    features, shares = features.double(), _shares(labels, weights)
-    centred = features - features.mean(0)
+    errors, precise = _errors(labels, weights, len(weight)), features.double()
+    centred = precise - precise.mean(0)
     support, weight = torch.zeros_like(weight, dtype=torch.bool), torch.zeros_like(weight)
     solve = partial(solve_elastic_net, features, labels, penalty=penalty, weights=weights, support=support)
     for size in range(1, max(set(limits) - set(heads), default=0) + 1):
         weight, bias = solve((weight, bias), tolerance=1e-4)
-        slopes = ((_errors(features @ weight.T + bias, labels) * shares).T @ centred).abs() - penalty * L1_SHARE
+        slopes = (errors(weight @ precise.T + bias[:, None]) @ centred).abs() - penalty * L1_SHARE
         gains = slopes / centred.std(0, correction=0).clamp(min=1e-6)
         support.scatter_(1, gains.masked_fill(support, -math.inf).argmax(1, keepdim=True), True)
         if size in limits:
@@ -99,13 +117,13 @@ def solve_with_limits(
     return heads
 
 
-def _shares(labels: Tensor, weights: Tensor | None) -> Tensor:
-    """Each label's share of the mean loss, with a row per text."""
-    return (torch.ones_like(labels) if weights is None else weights).double().view(len(labels), -1) / labels.numel()
+def _logits(design: Tensor, weight: Tensor) -> Tensor:
+    return (design @ weight.float().T).T.contiguous().double()
 
 
-def _errors(logits: Tensor, labels: Tensor) -> Tensor:
-    """The cross-entropy's gradient in `logits`."""
-    if labels.ndim == 2:
-        return logits.sigmoid() - labels
-    return logits.softmax(-1) - F.one_hot(labels, logits.shape[1])
+def _errors(labels: Tensor, weights: Tensor | None, classes: int) -> Callable[[Tensor], Tensor]:
+    """The gradient of the mean cross-entropy in `(classes, rows)` logits, a layout in which a softmax is quick."""
+    shares = (torch.ones_like(labels) if weights is None else weights).double() / labels.numel()
+    shares = shares.view(len(labels), -1).T.contiguous()
+    targets = (labels if labels.ndim == 2 else F.one_hot(labels, classes)).T.contiguous().double()
+    return lambda logits: (logits.sigmoid() if labels.ndim == 2 else logits.softmax(0)).sub_(targets).mul_(shares)
