@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, models
-from transformers import AutoConfig, LlamaConfig, PreTrainedTokenizerFast, SiglipConfig
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, PreTrainedTokenizerFast, SiglipConfig
 
 from cb_transformers.cli.texts import DEFAULT_BACKBONE
 from cb_transformers.concepts.picture_embeddings import DEFAULT_ENCODER
@@ -27,7 +27,7 @@ def load(name: str, auto_class: Any, device: torch.device) -> Any:
     torch.manual_seed(0)
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     if name not in RANDOM:
-        return auto_class.from_pretrained(name, config=AutoConfig.from_pretrained(name), dtype=dtype).to(device)
+        return auto_class.from_pretrained(name, dtype=dtype).to(device)
     with device:
         return auto_class.from_config(RANDOM[name](), dtype=dtype).eval()
 
@@ -42,9 +42,11 @@ def random_tokens(model: Any, rows: int, length: int) -> torch.Tensor:
     return torch.randint(3, model.config.get_text_config().vocab_size, (rows, length), generator=generator)
 
 
-def wordless_tokenizer() -> PreTrainedTokenizerFast:
-    """For a trainer whose rows are tokens already."""
-    backend = Tokenizer(models.WordLevel({"<pad>": 0, "<start>": 1, "<end>": 2}, unk_token="<pad>"))
+def word_tokenizer(words: int = 0) -> PreTrainedTokenizerFast:
+    """It knows the words w0, w1 and so on."""
+    tokens = ["<pad>", "<start>", "<end>", *(f"w{number}" for number in range(words))]
+    backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, unk_token="<pad>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", bos_token="<start>", eos_token="<end>")
 
 

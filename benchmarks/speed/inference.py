@@ -58,7 +58,8 @@ def forward(options: Namespace) -> Iterator[list[str]]:
         LABELS,
         concept_embeddings=torch.randn(PICTURE_CONCEPTS, stock.config.vision_config.hidden_size),
     )
-    for size, rounds in ((1, 41), (8, 11)) if device.type == "cpu" else ((1, 301), (64, 101)):
+    stock.vision_model = ours.backbone  # so that where the weights lie in memory favours neither
+    for size, rounds in ((1, 61), (8, 15)) if device.type == "cpu" else ((1, 301), (64, 101)):
         pixels = torch.randn(size, 3, 224, 224).to(device, stock.dtype)
         times = time_ratio(partial(ours, pixels), partial(stock, pixels), rounds)
         yield [f"picture `forward`, {short_name(name)}, batch {size}, s", *times, ""]

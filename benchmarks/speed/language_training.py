@@ -21,7 +21,7 @@ from cb_transformers.training.rows import Collator
 from ..common import time_ratio
 from ..language_models import LORA_RANK
 from ..plain import train_quietly
-from .backbones import BACKBONES, load, random_tokens, short_name, wordless_tokenizer
+from .backbones import BACKBONES, load, random_tokens, short_name, word_tokenizer
 from .inference import TOPICS
 
 
@@ -47,7 +47,7 @@ class Run:
         if not ours:
             return Trainer(get_peft_model(model, lora), TrainingArguments(**settings), Collator(0, True), data)
         return cbt.CBTrainer(
-            cbt.CBLLMForCausalLM.from_backbone(model, TOPICS, processing_class=wordless_tokenizer()),
+            cbt.CBLLMForCausalLM.from_backbone(model, TOPICS, processing_class=word_tokenizer()),
             cbt.CBTrainingArguments(**settings, eraser_rows=self.rows, calibration_samples=0),
             train_dataset=data.add_column("label", [TOPICS[row % len(TOPICS)] for row in range(self.rows)]),
             peft_config=lora,

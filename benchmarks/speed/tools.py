@@ -3,19 +3,18 @@
 import csv
 import io
 import os
-import tempfile
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from huggingface_hub import constants
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from transformers import AutoModel, pipeline
@@ -24,6 +23,7 @@ import cb_transformers as cbt
 from cb_transformers.cli.models import DEFAULT_MAX_LENGTH
 from cb_transformers.cli.predict import predict as predict_command
 from cb_transformers.cli.texts import DEFAULT_BACKBONE
+from cb_transformers.concepts import cache
 from cb_transformers.concepts.picture_embeddings import DEFAULT_ENCODER
 from cb_transformers.models.losses import L1_SHARE, elastic_net
 from cb_transformers.training.elastic_net import solve_elastic_net
@@ -51,7 +51,7 @@ class Last:
 
 def uncached(function: Callable[[], Any]) -> Callable[[], Any]:
     def call() -> Any:
-        with tempfile.TemporaryDirectory() as folder, patch.object(constants, "HF_ASSETS_CACHE", folder):
+        with TemporaryDirectory() as folder, patch.object(cache, "cached_assets_path", return_value=Path(folder)):
             return function()
 
     return call
@@ -143,7 +143,7 @@ def viral_training(options: Namespace) -> Iterator[list[str]]:
     )
 
     def train() -> None:
-        args = cbt.CBTrainingArguments(tempfile.gettempdir(), use_cpu=True, save_strategy="no", disable_tqdm=True)
+        args = cbt.CBTrainingArguments(gettempdir(), use_cpu=True, save_strategy="no", disable_tqdm=True)
         model.bottleneck.reset_parameters()
         cbt.CBTrainer(model, args, train_dataset=rows).train()
 
@@ -156,7 +156,7 @@ def onnx(options: Namespace) -> Iterator[list[str]]:
     import onnxruntime
 
     model = AutoModel.from_pretrained(review_classifier(options))
-    with tempfile.TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder:
         cbt.export_onnx(model, file := os.path.join(folder, "model.onnx"))
         session = onnxruntime.InferenceSession(file)
     batch = model.processing_class([SHORT_TEXT], return_token_type_ids=False, return_tensors="pt")

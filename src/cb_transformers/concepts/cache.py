@@ -25,6 +25,7 @@ def cached_map(
     batch_size: int,
     task: str,
     warm_up: Callable[[], object] | None = None,
+    length: Callable[[Item], int] = lambda item: len(json.dumps(item)),
 ) -> list[Any]:
     """`compute` over `items` in batches, skipping those answered under the same `identity` in any earlier run.
 
@@ -32,14 +33,14 @@ def cached_map(
 
     Args:
         warm_up: Called once if there is work to do, and left out of the estimate.
+        length: What an item costs the others in its batch.
     """
-    written = [json.dumps([identity, item]) for item in items]
-    keys = [hashlib.sha256(text.encode()).digest() for text in written]
+    keys = [hashlib.sha256(json.dumps([identity, item]).encode()).digest() for item in items]
     with _store() as store:
         answers = _look_up(store, keys)
         due = {key: index for index, key in enumerate(keys) if key not in answers}
         # Similar lengths go together to save padding, and the batches are shuffled so that any few are typical.
-        order = sorted(due.values(), key=lambda index: len(written[index]))
+        order = sorted(due.values(), key=lambda index: length(items[index]))
         batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
         random.Random(0).shuffle(batches)
         if batches and warm_up:

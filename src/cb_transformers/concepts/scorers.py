@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Literal, TypeAlias
 
@@ -113,11 +114,15 @@ class PairScorer(ABC):
     @abstractmethod
     def _score_batch(self, pairs: list[tuple[str, str]]) -> list[float]: ...
 
+    def _length(self, text: str) -> int:
+        return len(text)
+
     def score(
         self, texts: Sequence[str], descriptions: Sequence[str], wanted: NDArray[np.bool_]
     ) -> NDArray[np.float32]:
         """Return `(texts, descriptions)` scores in [0, 1] where `wanted`, and NaN elsewhere."""
         scores = np.full(wanted.shape, np.nan, dtype=np.float32)
+        length = cache(self._length)
         scores[wanted] = cached_map(
             self._score_batch,
             [(texts[row], descriptions[column]) for row, column in np.argwhere(wanted).tolist()],
@@ -125,6 +130,7 @@ class PairScorer(ABC):
             batch_size=self.batch_size,
             task="Scoring pairs",
             warm_up=self.load,
+            length=lambda pair: sum(map(length, pair)),
         )
         if unanswered := int(np.isnan(scores[wanted]).sum()):
             if unanswered == wanted.sum():
@@ -173,6 +179,9 @@ class EntailmentScorer(LocalModel, PairScorer):
 
     def _settings(self) -> object:
         return self.identity, self.max_length, self.max_windows
+
+    def _length(self, text: str) -> int:
+        return len(self.tokenizer(text, verbose=False)["input_ids"])
 
     @torch.no_grad()
     def _score_batch(self, pairs: list[tuple[str, str]]) -> list[float]:

@@ -6,7 +6,7 @@ because the loader casts whatever it keeps in float32.
 """
 
 import math
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +64,8 @@ class Bottleneck(nn.Module):
         )
 
     def full_precision(self) -> AbstractContextManager[None]:
-        return torch.autocast(self.kept.device.type, enabled=False)
+        device = self.kept.device.type
+        return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
     def standardise(self, states: Tensor) -> Tensor:
         return (states - self.state_mean) / self.state_std * (STANDARD_NORM / math.sqrt(states.shape[-1]))

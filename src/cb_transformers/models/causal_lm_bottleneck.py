@@ -50,7 +50,8 @@ class LanguageBottleneck(ConceptBottleneck):
         self.detector = nn.Linear(len(self.state_mean), config.num_concepts)
         self.register_buffer("strength", torch.empty(config.num_concepts))
 
-    def unsupervised(self, states: Tensor) -> Tensor:
+    def unsupervised(self, states: Tensor, standardised: Tensor | None = None) -> Tensor:
+        """A caller that has the `standardised` states may pass them, to save computing them again."""
         raise NotImplementedError
 
     def join(self, concepts: Tensor, unsupervised: Tensor) -> Tensor:
@@ -67,10 +68,11 @@ class LanguageBottleneck(ConceptBottleneck):
         """Return the head's input, the concepts after and before the intervention, and the concepts' logits."""
         with self.full_precision():
             precise = states.to(self.state_mean)
-            concept_logits = self.reader(self.standardise(precise))
+            standardised = self.standardise(precise)
+            concept_logits = self.reader(standardised)
             predicted = self.activate(concept_logits)
             concepts = apply_rule(predicted, rule)
-            joined = self.join(concepts, self.unsupervised(precise))
+            joined = self.join(concepts, self.unsupervised(precise, standardised))
             return joined.to(states.dtype), concepts, predicted, concept_logits
 
     def read_text(self, concept_logits: Tensor, token_mask: Tensor) -> Tensor:
@@ -137,12 +139,13 @@ class CausalLMBottleneck(LanguageBottleneck):
         on = torch.stack([self.strength, 1 - self.strength])
         return on, torch.stack([torch.zeros_like(self.kept), -self.off_strength])
 
-    def with_low_rank(self, states: Tensor) -> Tensor:
+    def with_low_rank(self, states: Tensor, standardised: Tensor | None = None) -> Tensor:
         """The eraser's input."""
-        return states + self.state_std * self.low_rank_out(self.low_rank_in(self.standardise(states)))
+        narrow = self.low_rank_in(self.standardise(states) if standardised is None else standardised)
+        return torch.addcmul(states, self.state_std, self.low_rank_out(narrow))
 
-    def unsupervised(self, states: Tensor) -> Tensor:
-        return self.eraser(self.with_low_rank(states))
+    def unsupervised(self, states: Tensor, standardised: Tensor | None = None) -> Tensor:
+        return self.eraser(self.with_low_rank(states, standardised))
 
     def detector_input(self, states: Tensor) -> Tensor:
         return self.standardise(self.unsupervised(states))
@@ -177,8 +180,8 @@ class PublishedLanguageBottleneck(LanguageBottleneck):
     def activate(self, logits: Tensor) -> Tensor:
         return F.relu(logits) * self.kept
 
-    def unsupervised(self, states: Tensor) -> Tensor:
-        return self.unsupervised_layer(self.standardise(states))
+    def unsupervised(self, states: Tensor, standardised: Tensor | None = None) -> Tensor:
+        return self.unsupervised_layer(self.standardise(states) if standardised is None else standardised)
 
     def join(self, concepts: Tensor, unsupervised: Tensor) -> Tensor:
         return torch.cat([concepts, unsupervised], dim=-1)

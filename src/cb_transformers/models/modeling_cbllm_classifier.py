@@ -137,7 +137,7 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
         }
         inputs = {name: value for name, value in given.items() if value is not None}
         # Families number their positions in different ways, but all of them ignore padding on the right.
-        shift = None if attention_mask is None or position_ids is not None else leading_padding(attention_mask)
+        shift = _padding_to_move(attention_mask) if position_ids is None else None
         inputs = {name: _roll(value, shift) for name, value in inputs.items()}
         inputs, window_rows = self._in_windows(inputs)
         outputs = self.backbone(**inputs, **(self._backbone_defaults | kwargs), return_dict=True)
@@ -208,6 +208,14 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
             loss_terms=loss_terms,
             **recorded,
         )
+
+
+def _padding_to_move(attention_mask: Tensor | None) -> Tensor | None:
+    """None if there is none. That is found out only where it neither waits for a device nor branches a graph."""
+    if attention_mask is None:
+        return None
+    can_look = attention_mask.is_cpu and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    return None if can_look and attention_mask[:, 0].all() else leading_padding(attention_mask)
 
 
 def _roll(values: Tensor, shift: Tensor | None, dim: int = 1) -> Tensor:
