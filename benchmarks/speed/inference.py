@@ -25,17 +25,15 @@ def generate(options: Namespace) -> Iterator[list[str]]:
     for name in BACKBONES["language"][options.device.type]:
         stock = load(name, AutoModelForCausalLM, options.device)
         ours = cbt.CBLLMForCausalLM.from_backbone(stock, TOPICS)
-        for size in (1, 16):
+        for size, rounds in ((1, 41), (16, 15)):
             ids = random_tokens(stock, size, PROMPT_TOKENS).to(options.device)
             # Greedy, since the time of sampling would hide some of ours.
             settings = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "do_sample": False}
             settings |= {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "pad_token_id": 0}
             intervene = [{TOPICS[row % len(TOPICS)]: "on"} for row in range(size)]
-            steered, plain = (
-                partial(ours.generate, intervene=intervene, **settings),
-                partial(stock.generate, **settings),
-            )
-            yield [f"steered `generate`, {short_name(name)}, batch {size}, s", *time_ratio(steered, plain, 15), ""]
+            steered = partial(ours.generate, intervene=intervene, **settings)
+            times = time_ratio(steered, partial(stock.generate, **settings), rounds)
+            yield [f"steered `generate`, {short_name(name)}, batch {size}, s", *times, ""]
 
 
 @torch.no_grad()
@@ -59,7 +57,7 @@ def forward(options: Namespace) -> Iterator[list[str]]:
         concept_embeddings=torch.randn(PICTURE_CONCEPTS, stock.config.vision_config.hidden_size),
     )
     stock.vision_model = ours.backbone  # so that where the weights lie in memory favours neither
-    for size, rounds in ((1, 61), (8, 15)) if device.type == "cpu" else ((1, 301), (64, 101)):
+    for size, rounds in ((1, 61), (8, 25)) if device.type == "cpu" else ((1, 301), (64, 101)):
         pixels = torch.randn(size, 3, 224, 224).to(device, stock.dtype)
         times = time_ratio(partial(ours, pixels), partial(stock, pixels), rounds)
         yield [f"picture `forward`, {short_name(name)}, batch {size}, s", *times, ""]

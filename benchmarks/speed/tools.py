@@ -93,7 +93,7 @@ def entailment(options: Namespace) -> Iterator[list[str]]:
     wanted = np.ones((len(texts), len(concepts)), dtype=bool)
     ours = Last(uncached(lambda: scorer.score(texts, concepts.descriptions, wanted)))
     theirs = Last(lambda: peer.predict(pairs, apply_softmax=True)[:, 0].reshape(wanted.shape))
-    times = time_ratio(ours, theirs, 3)
+    times = time_ratio(ours, theirs, 5)
     aucs = [cbt.concept_auc(side.result, human_labels(rows, concepts.names)) for side in (ours, theirs)]
     yield [f"entailment, {len(pairs):,} pairs, s", *times, f"AUC {aucs[0]:.4f} and {aucs[1]:.4f}"]
 

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from itertools import pairwise
 from typing import Literal, TypeAlias
 
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
-from transformers import AutoModel, AutoModelForSequenceClassification, PreTrainedModel
+from transformers import AutoModel, AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
 from ..data.tokens import token_limit
@@ -122,7 +122,6 @@ class PairScorer(ABC):
     ) -> NDArray[np.float32]:
         """Return `(texts, descriptions)` scores in [0, 1] where `wanted`, and NaN elsewhere."""
         scores = np.full(wanted.shape, np.nan, dtype=np.float32)
-        length = cache(self._length)
         scores[wanted] = cached_map(
             self._score_batch,
             [(texts[row], descriptions[column]) for row, column in np.argwhere(wanted).tolist()],
@@ -130,7 +129,7 @@ class PairScorer(ABC):
             batch_size=self.batch_size,
             task="Scoring pairs",
             warm_up=self.load,
-            length=lambda pair: sum(map(length, pair)),
+            length=lambda pair: sum(map(self._length, pair)),
         )
         if unanswered := int(np.isnan(scores[wanted]).sum()):
             if unanswered == wanted.sum():
@@ -181,9 +180,9 @@ class EntailmentScorer(LocalModel, PairScorer):
         return self.identity, self.max_length, self.max_windows
 
     def _length(self, text: str) -> int:
-        return len(self.tokenizer(text, verbose=False)["input_ids"])
+        return _token_count(self.tokenizer, text)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _score_batch(self, pairs: list[tuple[str, str]]) -> list[float]:
         entailment, limit = self._entailment_index(), token_limit(self.model, self.tokenizer)
         windows = [self._windows(*pair, limit) for pair in pairs]
@@ -199,8 +198,10 @@ class EntailmentScorer(LocalModel, PairScorer):
         return scores.tolist()
 
     def _windows(self, text: str, description: str, limit: int) -> list[str]:
-        room = max(limit - len(self.tokenizer("", description)["input_ids"]), limit // 2)
+        room = max(limit - self.tokenizer.num_special_tokens_to_add(pair=True) - self._length(description), limit // 2)
         size = min(room, self.max_length or room)
+        if self._length(text) <= size:
+            return [text]
         tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         cuts = [0, *(start for start, _ in tokens["offset_mapping"][size::size]), len(text)]
         return [text[start:end] for start, end in pairwise(cuts[: self.max_windows + 1])]
@@ -213,6 +214,11 @@ class EntailmentScorer(LocalModel, PairScorer):
         raise ValueError(
             f"{str(self.model_name)!r} is not an entailment model: its labels are {list(labels.values())}."
         )
+
+
+@lru_cache(maxsize=2**14)
+def _token_count(tokenizer: PreTrainedTokenizerBase, text: str) -> int:
+    return len(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
 class ChatScorer(PairScorer):
