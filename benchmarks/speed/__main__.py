@@ -31,6 +31,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, nargs="?", help="holds text/ and images/; not needed with --device cuda")
     parser.add_argument("--work", nargs="+", choices=[*MODEL_WORK, *OTHER_WORK], help="by default all that applies")
     parser.add_argument("--device", type=torch.device, default="cpu", help="cuda takes large random models")
+    parser.add_argument("--onnx-python", type=Path, help="of an environment with optimum-onnx, for the peers on ONNX")
     parser.add_argument("--cache", type=Path, default=CACHE)
     options = parser.parse_args()
     work = MODEL_WORK | OTHER_WORK if options.device.type == "cpu" else MODEL_WORK

@@ -7,6 +7,7 @@ import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
@@ -34,6 +35,7 @@ from ..concept_truth import human_labels
 from ..picture_sets import load_picture_set
 from ..spreadsheet import cebab
 from ..text_sets import CEBAB_CONCEPTS, load_set
+from .onnx_peers import CROSS_ENCODER, PIPELINE, onnx_peer
 
 SCORED_TEXTS = 100
 SHORT_TEXT = "The soup was cold, but our waiter could not have been kinder."
@@ -80,6 +82,10 @@ def predict(options: Namespace) -> Iterator[list[str]]:
     times = time_ratio(found := Last(ours), lambda: stock(DEFAULT_BACKBONE), 3)
     same = sum(np.equal(found.result, stock(folder)))
     yield [f"`predict`, {len(texts):,} Yelp reviews, s", *times, f"{same:,} labels as in the pipeline"]
+    if options.onnx_python:
+        request = {"inputs": texts, "batch_size": 32, "truncation": True, "max_length": DEFAULT_MAX_LENGTH}
+        with onnx_peer(options.onnx_python, PIPELINE, DEFAULT_BACKBONE) as ask:
+            yield ["the same beside ONNX, s", *time_ratio(ours, partial(ask, request), 3), ""]
 
 
 def entailment(options: Namespace) -> Iterator[list[str]]:
@@ -87,15 +93,30 @@ def entailment(options: Namespace) -> Iterator[list[str]]:
 
     rows = load_set(options.data / "text", "cebab", "test", SCORED_TEXTS)
     concepts, texts = cbt.ConceptSet.load(CEBAB_CONCEPTS), list(rows["text"])
-    scorer = cbt.EntailmentScorer(device="cpu")
-    peer = CrossEncoder(scorer.model_name, device="cpu", model_kwargs={"dtype": torch.float32})
     pairs = [(text, description) for text in texts for description in concepts.descriptions]
     wanted = np.ones((len(texts), len(concepts)), dtype=bool)
-    ours = Last(uncached(lambda: scorer.score(texts, concepts.descriptions, wanted)))
-    theirs = Last(lambda: peer.predict(pairs, apply_softmax=True)[:, 0].reshape(wanted.shape))
-    times = time_ratio(ours, theirs, 5)
-    aucs = [cbt.concept_auc(side.result, human_labels(rows, concepts.names)) for side in (ours, theirs)]
-    yield [f"entailment, {len(pairs):,} pairs, s", *times, f"AUC {aucs[0]:.4f} and {aucs[1]:.4f}"]
+    default = cbt.EntailmentScorer(device="cpu")
+
+    def in_torch(dtype: torch.dtype) -> Callable[[], Any]:
+        peer = CrossEncoder(default.model_name, device="cpu", model_kwargs={"dtype": dtype})
+        return lambda: peer.predict(pairs, apply_softmax=True)[:, 0]
+
+    def compare(dtype: torch.dtype, name: str, peer: Callable[[], Any]) -> list[str]:
+        scorer = cbt.EntailmentScorer(device="cpu", dtype=dtype)
+        sides = Last(uncached(lambda: scorer.score(texts, concepts.descriptions, wanted))), Last(peer)
+        times, truth = time_ratio(*sides, 5), human_labels(rows, concepts.names)
+        aucs = " and ".join(f"{cbt.concept_auc(np.reshape(side.result, wanted.shape), truth):.4f}" for side in sides)
+        return [
+            f"entailment, {len(pairs):,} pairs, {dtype} beside {name}, s".replace("torch.", ""),
+            *times,
+            f"AUC {aucs}",
+        ]
+
+    for own, theirs in dict.fromkeys([(default.dtype, torch.float32), (torch.float32,) * 2, (default.dtype,) * 2]):
+        yield compare(own, str(theirs), in_torch(theirs))
+    if options.onnx_python:
+        with onnx_peer(options.onnx_python, CROSS_ENCODER, default.model_name) as ask:
+            yield compare(default.dtype, "ONNX", partial(ask, pairs))
 
 
 def made_concepts(rows: int, concepts: int, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
