@@ -89,6 +89,19 @@ def test_forward_compiles_into_one_graph_for_all_interventions(build, graphs):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [tiny.classifier, tiny.language_model, vision.classifier])
+@torch.no_grad()
+def test_the_default_compiler_keeps_the_logits(build):
+    torch.compiler.reset()
+    model = tiny.scrambled(build())
+    batch = dict((vision if build is vision.classifier else tiny).batch(model))
+    compiled = torch.compile(model, fullgraph=True)
+    for intervene in interventions(model):
+        logits = compiled(**batch, intervene=model.encode_intervention(intervene, 3)).logits
+        assert_close(logits, model(**batch, intervene=intervene).logits, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_generate_with_the_static_cache_compiles_once_for_all_interventions(family, graphs):
     model = tiny.scrambled(tiny.language_model(family))

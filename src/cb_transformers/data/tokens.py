@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 LONGEST = 2**31 - 1
-DEFAULT_MAX_LENGTH = 512
+LONGEST_BY_DEFAULT = 512
 
 
 def token_limit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int:
@@ -43,7 +43,7 @@ def choose_max_length(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
         raise ValueError(f"`max_length` is {requested}, but the backbone reads at most {limit} tokens.")
     if requested is not None and requested <= tokenizer.num_special_tokens_to_add():
         raise ValueError(f"`max_length` is {requested}, which leaves no room beside the special tokens.")
-    return requested or model.config.max_seq_length or min(limit, DEFAULT_MAX_LENGTH)
+    return requested or model.config.max_seq_length or min(limit, LONGEST_BY_DEFAULT)
 
 
 def encode_texts(
