@@ -161,6 +161,27 @@ def test_lora_trains_on_a_smaller_format_and_the_save_keeps_it(kind, name, train
     assert_close(loaded(**batch).logits.float(), model.eval()(**batch).logits.float(), atol=0.25, rtol=0.02)
 
 
+@pytest.mark.parametrize("nested", [False, True])
+@torch.no_grad()
+def test_a_4_bit_backbone_that_has_already_run_keeps_its_logits_through_a_save(nested, tmp_path):
+    """bitsandbytes repacks the weights of a model that runs, on a CPU with AVX-512 bfloat16."""
+    wide = tiny.backbone("llama", AutoModelForCausalLM, hidden_size=128, intermediate_size=128)
+    for weight in wide.parameters():
+        weight *= 5 * torch.rand_like(weight[..., :1])  # so that the blocks' scales differ
+    wide.save_pretrained(tmp_path / "stock")
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=nested)
+    stock = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "stock", quantization_config=quantization, device_map="cpu"
+    )
+    expected = stock(ids := torch.tensor([[3, 4, 5, 6]])).logits
+    model = cbt.CBLLMForCausalLM.from_backbone(stock, tiny.CONCEPTS)
+    for name in ("first", "second"):
+        assert_close(model(ids).logits, expected, atol=0.03 * expected.abs().max(), rtol=0)
+        model.save_pretrained(tmp_path / name)
+        model = AutoModel.from_pretrained(tmp_path / name)
+    assert_close(model(ids).logits, expected, atol=0.03 * expected.abs().max(), rtol=0)
+
+
 @kinds
 def test_a_model_spread_over_memory_and_disk_gives_the_same(kind, trained, tmp_path):
     whole = AutoModel.from_pretrained(trained / kind)

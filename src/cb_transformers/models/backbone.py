@@ -33,13 +33,16 @@ def require_quantization_extra(quantization_config: Any) -> None:
         raise ImportError("4-bit and 8-bit models need bitsandbytes: pip install 'cb-transformers[quantization]'")
 
 
-def keep_trainable(model: nn.Module) -> None:
-    """On some CPUs, bitsandbytes repacks 4-bit weights at their first use in evaluation, and they then neither train
-    nor merge correctly. Stop that, and undo it."""
+def keep_unpacked(model: nn.Module) -> None:
+    """On some CPUs, bitsandbytes repacks 4-bit weights at their first use in evaluation, and they then give no
+    gradients, and neither merge nor save correctly. Stop that, and undo it."""
     for module in model.modules():
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
-            module.state_dict()  # which unpacks in place
+            module.state_dict()  # which unpacks in place, but leaves plain scales transposed
+            state = getattr(module.weight, "quant_state", None)
+            if state is not None and state.absmax.ndim == 2:
+                state.absmax = state.absmax.T.flatten().float()
 
 
 def offloaded_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -68,6 +71,7 @@ def load_backbone(backbone: BackboneLike, auto_class: type, loader_kwargs: dict[
                 "because the backbone is already loaded."
             )
         _check_config(backbone.config)
+        keep_unpacked(backbone)
         return backbone
     if not isinstance(backbone, str | os.PathLike):
         raise TypeError(f"The backbone must be a Hub name, a folder or a `PreTrainedModel`, got {type(backbone)}.")
@@ -82,7 +86,8 @@ def load_backbone(backbone: BackboneLike, auto_class: type, loader_kwargs: dict[
     if quantization is None and "torch_dtype" not in loader_kwargs:
         # Many checkpoints are stored in 16 bits, in which fine-tuning's small updates are rounded away.
         loader_kwargs = {"dtype": torch.float32, **loader_kwargs}
-    return auto_class.from_pretrained(backbone, **loader_kwargs)  # type: ignore[attr-defined]
+    keep_unpacked(stock := auto_class.from_pretrained(backbone, **loader_kwargs))  # type: ignore[attr-defined]
+    return stock
 
 
 def _check_config(config: PreTrainedConfig) -> None:
@@ -121,7 +126,6 @@ def without_pooler(backbone: PreTrainedModel) -> PreTrainedModel:
 @contextmanager
 def trial_run(stock: PreTrainedModel) -> Iterator[Tensor]:
     """Yield two rows of tokens that differ only in the last. If the trial crashes, refuse the backbone by name."""
-    keep_trainable(stock)
     try:
         with evaluating(stock):
             yield torch.tensor([[5, 6, 7, 8], [5, 6, 7, 9]], device=stock.device)

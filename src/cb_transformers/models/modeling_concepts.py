@@ -14,7 +14,7 @@ from huggingface_hub import HfApi
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .backbone import UnsupportedBackboneError, keep_in_memory, require_quantization_extra
+from .backbone import UnsupportedBackboneError, keep_in_memory, keep_unpacked, require_quantization_extra
 from .bottleneck import Bottleneck
 from .checkpoints import check_tensors, naming_damage, refuse_pickled_adapter
 from .concept import Concept, concept_index, config_fields
@@ -153,6 +153,7 @@ class ConceptTaskModel(ConceptPreTrainedModel):
         with naming_damage(source):
             model, info = super().from_pretrained(source, *args, **kwargs)
         keep_in_memory(model.bottleneck)
+        keep_unpacked(model)
         check_tensors(model, info, source)
         own = model._find_processor(adapter, kwargs) if adapter else None
         model.processing_class = own or model._find_processor(source, kwargs)
@@ -228,6 +229,8 @@ class ConceptTaskModel(ConceptPreTrainedModel):
         # transformers maps only the task's Auto class, and `AutoModel` should give the task model too.
         reference = f"{type(self).__module__.rpartition('.')[2]}.{type(self).__name__}"
         self.config.auto_map = {"AutoModel": reference, self.task_auto_class: reference}
+        if getattr(self, "is_quantized", False):  # transformers cannot reverse how it read quantised weights
+            kwargs.setdefault("save_original_format", False)
         super().save_pretrained(folder, **kwargs)
         self.write_companions(folder, repo_id, card_examples, tags)
 

@@ -10,7 +10,6 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..models.backbone import keep_trainable
 from ..models.modeling_concepts import LOADER_STATE
 
 BOTTLENECK = "cb_bottleneck"
@@ -28,7 +27,6 @@ def new_modules(model: PreTrainedModel | PeftModel) -> list[str]:
 
 def with_adapter(model: PreTrainedModel | PeftModel, peft_config: PeftConfig | None) -> PreTrainedModel | PeftModel:
     """Apply `peft_config` if there is one, by default to all the backbone's linear layers, and check the result."""
-    keep_trainable(model)
     has_adapter = hasattr(model, "peft_config")
     if not has_adapter and peft_config is None:
         model.loaded_from = None  # its weights are about to change
