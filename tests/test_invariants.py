@@ -1,6 +1,7 @@
 """What must not change a row's result: padding, its neighbours, other threads, a save, a stream, a number format."""
 
 import copy
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
 
 import cb_transformers as cbt
+from cb_transformers.data.tokens import encode_texts
 from cb_transformers.models import token_loss
 
 from . import tiny
@@ -61,10 +63,11 @@ def test_threads_that_share_a_model_each_get_their_serial_result():
     writer, classifier, viewer = shared("language_model"), shared("classifier"), tiny.scrambled(vision.classifier())
     viewer.config.concept_names[:3] = tiny.CONCEPTS
     greedy = {"max_new_tokens": 8, "suppress_tokens": [0, 1, 2]}
+    prompts = tiny.batch(writer)  # a stock tokenizer cannot pad in one thread and not in another
 
     def work(intervene):
         return (
-            writer.generate(**tiny.batch(writer), intervene=intervene, **greedy).tolist(),
+            writer.generate(**prompts, intervene=intervene, **greedy).tolist(),
             [step.token_ids for step in cbt.stream(writer, "the", intervene=intervene, **greedy)],
             [round(each.logit, 3) for each in cbt.explain(classifier, tiny.TEXTS, intervene=intervene)],
             viewer(**vision.batch(viewer), intervene=intervene).logits.round(decimals=3).tolist(),
@@ -75,6 +78,17 @@ def test_threads_that_share_a_model_each_get_their_serial_result():
     assert all(len({repr(result[part]) for result in serial}) > 2 for part in range(4))
     with ThreadPoolExecutor(7) as pool:
         assert list(pool.map(work, requests)) == serial
+
+
+def test_threads_that_share_a_tokenizer_each_cut_at_their_own_length():
+    tokenizer, lengths, interval = tiny.tokenizer(), [4, 5, 6, 7] * 500, sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            found = list(pool.map(lambda length: encode_texts(tokenizer, ["soup " * 20], length), lengths))
+    finally:
+        sys.setswitchinterval(interval)
+    assert [(len(ids), cut) for [ids], [cut] in found] == [(length, True) for length in lengths]
 
 
 @pytest.mark.parametrize("kind", [*tiny.KINDS, "pictures"])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..data.tokens import choose_max_length
+from ..data.tokens import TRUNCATING, choose_max_length
 from ..models.backbone import evaluating
 from .decisions import Word
 
@@ -22,7 +22,8 @@ def word_scores(
 ) -> list[list[Word]]:
     """For each concept, what every word adds to its logit, beside a text of as many mask or unknown tokens."""
     max_length = model.config.tokens_read(choose_max_length(model, tokenizer))
-    encoding = tokenizer(text, truncation=True, max_length=max_length)
+    with TRUNCATING:
+        encoding = tokenizer(text, truncation=True, max_length=max_length)
     owners = torch.tensor([-1 if word is None else word for word in encoding.word_ids()])
     by_token = _integrated_gradients(model, tokenizer, torch.tensor(encoding["input_ids"]), owners >= 0, concepts)
     found: list[list[Word]] = [[] for _ in concepts]

@@ -1,5 +1,6 @@
 """A model's tokenizer, how many tokens it can read, and cutting texts to fit."""
 
+import threading
 from collections.abc import Sequence
 
 from torch import nn
@@ -7,6 +8,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 LONGEST = 2**31 - 1
 LONGEST_BY_DEFAULT = 512
+# A fast tokenizer stores a call's `max_length` on itself, where another thread's call would read it.
+TRUNCATING = threading.Lock()
 
 
 def token_limit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int:
@@ -53,7 +56,8 @@ def encode_texts(
 
     def encode(texts: Sequence[str], length: int) -> list[list[int]]:
         settings = {"truncation": True, "max_length": length, "return_attention_mask": False, "verbose": False}
-        return tokenizer(list(texts), **settings)["input_ids"]
+        with TRUNCATING:
+            return tokenizer(list(texts), **settings)["input_ids"]
 
     rows = encode(texts, max_length + 1)
     cut = [len(ids) > max_length for ids in rows]
