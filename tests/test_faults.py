@@ -31,6 +31,8 @@ def killed(work, targets, call):
     """Run `work` in a child that gets SIGKILL just before its `call`th call of any of `targets`. Say if it did."""
 
     def child():
+        # After a fork torch rebuilds its thread pool at first use, and the threads that load weights would race to.
+        torch.set_num_threads(torch.get_num_threads())
         calls = count(1)
 
         def deadly(function):
