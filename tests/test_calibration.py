@@ -4,7 +4,7 @@ import torch
 import cb_transformers as cbt
 from cb_transformers.training import calibration
 from cb_transformers.training.calibration import Trial, calibrate
-from cb_transformers.training.sampling import Prompts, repeated_bigrams, reread, sample
+from cb_transformers.training.sampling import Prompts, Rereading, repeated_bigrams, reread, sample
 
 from . import tiny
 
@@ -17,12 +17,12 @@ def test_repetition_is_the_share_of_bigrams_seen_before():
     assert [repeated_bigrams(tokens) for tokens in ([], [1], [1, 2, 3], [1, 2, 1, 2, 1])] == [0, 0, 0, 0.5]
 
 
-def test_a_strength_rises_while_it_earns_more_obedience_than_it_costs(monkeypatch, warnings_logged, tmp_path):
-    # By strength: one loops past 2, one loses its fluency past 4, and one barely responds.
+def test_the_strength_that_earns_most_obedience_for_its_cost_is_kept(monkeypatch, warnings_logged, tmp_path):
+    # By strength: one loops past 2, one loses its fluency past 4, and one is faint, with a dip on the way.
     curves = [
         {2: (0.95, 0, 3), 3: (0.96, 0.1, 3)},
         {2: (0.5, 0, 3), 3: (0.7, 0, 3), 4: (0.9, 0, 3.1), 6: (1, 0, 4)},
-        {2: (0.1, 0, 3), 3: (0.2, 0, 3), 4: (0.3, 0, 3), 6: (0.4, 0, 3), 9: (0.41, 0, 3)},
+        {2: (0.1, 0, 3), 3: (0.2, 0, 3), 4: (0.18, 0, 3), 6: (0.3, 0, 3), 9: (0.4, 0, 3), 14: (0.41, 0, 3)},
     ]
 
     def trials(model, source, switch, prompts):
@@ -32,10 +32,22 @@ def test_a_strength_rises_while_it_earns_more_obedience_than_it_costs(monkeypatc
     monkeypatch.setattr(calibration, "try_strengths", trials)
     model = tiny.language_model()
     calibrate(model, prepared(model, tmp_path, tiny.topic_data()), samples=30, seed=0, progress=False)
-    assert model.bottleneck.strength.tolist() == [2, 4, 6]
+    assert model.bottleneck.strength.tolist() == [2, 4, 9]
     assert model.bottleneck.off_strength.tolist() == [4, 4, 4]
     assert "Turning on ['sky'] steers poorly" in warnings_logged.text
     assert "Turning off" not in warnings_logged.text
+
+
+@pytest.mark.parametrize(
+    ("exclusive", "switch", "obedience"), [(True, "on", 0.8), (False, "on", 0.5), (True, "off", 0.2)]
+)
+def test_obedience_is_the_reading_with_its_odds_cubed(exclusive, switch, obedience, monkeypatch, tmp_path):
+    reading = Rereading(torch.zeros(1), torch.tensor([[0.5, 0.25, 0.25]]))
+    monkeypatch.setattr(calibration, "reread", lambda *_: reading)
+    model = tiny.language_model(exclusive=exclusive)
+    source = Prompts(model, model.processing_class, prepared(model, tmp_path, tiny.topic_data()), seed=0)
+    trials = calibration.try_strengths(model, source, switch, {0: [source.neutral]})
+    assert trials[0].obedience == pytest.approx(obedience)
 
 
 def test_calibration_reads_the_validation_rows_if_they_have_labels(monkeypatch, tmp_path):

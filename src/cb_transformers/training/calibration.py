@@ -1,5 +1,6 @@
 """Choosing how hard "on" and "off" push each concept."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,13 +14,17 @@ from .sampling import Prompts, Tokens, repeated_bigrams, reread, sample
 
 logger = logging.get_logger(f"transformers.{__name__}")
 
-STRENGTHS = (2.0, 3.0, 4.0, 6.0, 9.0)
+STRENGTHS = (2.0, 3.0, 4.0, 6.0, 9.0, 14.0)
 BUFFERS = {"on": "strength", "off": "off_strength"}
 # In units of obedience. A loop is no surprise to the model, so repetition has to outweigh what it saves there.
 REPETITION_COST = 1.5
 SURPRISE_COST = 0.2
-# What each unit away from the default strength has to earn, since a few samples are noisy.
-STRENGTH_COST = 0.01
+# What each doubling away from the default strength has to earn, since a few samples are noisy.
+STRENGTH_COST = 0.02
+# Below this, a dip in the score is taken for noise. A faint concept, such as a sentiment, gains little at each step.
+ENOUGH_OBEDIENCE = 0.9
+# A reading's odds are raised to this power, since a sample that is read as 0.7 mostly obeys in full.
+SHARPNESS = 3
 
 
 class Trial(NamedTuple):
@@ -31,12 +36,12 @@ class Trial(NamedTuple):
 
     def score(self, strength: float) -> float:
         costs = REPETITION_COST * self.repetition + SURPRISE_COST * self.surprise
-        return self.obedience - costs - STRENGTH_COST * abs(strength - DEFAULT_STRENGTH)
+        return self.obedience - costs - STRENGTH_COST * abs(math.log2(strength / DEFAULT_STRENGTH))
 
 
 @torch.no_grad()
 def calibrate(model: PreTrainedModel, rows: Dataset, samples: int, seed: int, progress: bool) -> None:
-    """Store each concept's two strengths: the last of `STRENGTHS` before its score stops rising.
+    """Store each concept's two strengths: the best of `STRENGTHS`, tried until it obeys and gains no more.
 
     "on" is tried from the neutral prompt and from `rows` that lack the concept, and "off" from those that have it.
     """
@@ -73,9 +78,9 @@ def _climb(
         for concept, trial in try_strengths(model, source, switch, climbing).items():
             if trial.score(strength) > best[concept][0]:
                 best[concept] = trial.score(strength), strength, trial.obedience
-            else:
-                strengths[concept] = best[concept][1]
+            elif trial.obedience >= ENOUGH_OBEDIENCE:
                 del climbing[concept]
+            strengths[concept] = best[concept][1]
     return {concept: obedience for concept, (_, _, obedience) in best.items()}
 
 
@@ -88,7 +93,9 @@ def try_strengths(
     flat = [prompt for each in prompts.values() for prompt in each]
     samples = sample(model, flat, intervene, seed=source.seed, tokens=source.tokens, fewest_tokens=source.tokens // 2)
     surprise, read = reread(model, source.neutral, samples)
-    present = read[torch.arange(len(concepts)), concepts]
+    odds = read**SHARPNESS
+    total = odds.sum(1, keepdim=True) if model.config.exclusive else odds + (1 - read) ** SHARPNESS
+    present = (odds / total)[torch.arange(len(concepts)), concepts]
     measures = torch.stack(
         [
             present if switch == "on" else 1 - present,
