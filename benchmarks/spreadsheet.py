@@ -28,8 +28,10 @@ from .plain import classify, logistic_regression, plain_classifier
 from .text_sets import CEBAB_CONCEPTS, STANDARD_SETS, load_set
 
 METHODS = ["plain", "probe", "ours", "five", "published", "nonsense", "stronger"]
+SHARED_FLAGS = ["backbone", "epochs", "learning_rate", "seed", "budget"]
 JUDGED_SETS = ["yelp_polarity", "ag_news"]
-STRONGER = {"scorer": "MoritzLaurer/deberta-v3-base-zeroshot-v2.0", "budget": 16_000}
+STRONGER = {"scorer": "MoritzLaurer/deberta-v3-base-zeroshot-v2.0", "budget": 36_000}  # every pair
+METHOD_FLAGS = {"published": {"recipe": "published", "budget": None}, "stronger": STRONGER}
 NONSENSE = [
     f"The {thing} is {quality}."
     for quality in ("purple", "asleep", "frozen", "hollow", "upside down", "made of cheese", "whistling")
@@ -47,7 +49,8 @@ class Comparison:
         self.labels = sorted(self.train.unique("label"), key=str.casefold)
         self.texts = list(self.held_out["text"])
         self.truth = np.array([self.labels.index(label) for label in self.held_out["label"]])
-        self.folder = options.cache / f"{name}-{options.backbone.replace('/', '-')}-{options.rows}-{options.seed}"
+        settings = [options.backbone.replace("/", "-"), options.rows, options.seed, options.epochs, options.budget]
+        self.folder = options.cache / "-".join(str(part) for part in [name, *settings] if part is not None)
         if not options.reuse:
             shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -90,6 +93,8 @@ class Comparison:
     @cached_property
     def concepts(self) -> cbt.ConceptSet:
         """Those of our default run, which the other recipes share."""
+        if self.name == "cebab":
+            return cbt.ConceptSet.load(CEBAB_CONCEPTS)
         return cbt.ConceptSet(self.bottleneck("ours").config.concepts)
 
     def bottleneck(self, method: str) -> Any:
@@ -106,7 +111,7 @@ class Comparison:
             return {"concepts": CEBAB_CONCEPTS} if self.name == "cebab" else {}
         concepts = cbt.ConceptSet(NONSENSE[: len(self.concepts)]) if method == "nonsense" else self.concepts
         concepts.save(file := self.folder / f"{method}.yaml")
-        return {"concepts": file} | {"published": {"recipe": "published"}, "stronger": STRONGER}.get(method, {})
+        return {"concepts": file} | METHOD_FLAGS.get(method, {})
 
     def run_command(self, out: Path, **flags: Any) -> None:
         # A few validation rows are given only so that none of the training rows is held out.
@@ -114,9 +119,9 @@ class Comparison:
         load_set(self.options.data, self.name, "validation", 100).to_json(
             validation := self.folder / "validation.jsonl"
         )
-        shared = {name: getattr(self.options, name) for name in ("backbone", "epochs", "learning_rate", "seed")}
+        shared = {name: getattr(self.options, name) for name in SHARED_FLAGS}
         with redirect_stdout(sys.stderr):
-            train(str(rows), out, eval_data=str(validation), device="cpu", **shared, **flags)
+            train(str(rows), out, eval_data=str(validation), device="cpu", **shared | flags)
 
 
 def cebab(data: Path, split: str, cache: Path) -> Comparison:
@@ -134,6 +139,7 @@ def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
+    parser.add_argument("--budget", type=int, help="the pairs to score; not for the published recipe")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-judge", action="store_true", help="skip the slow check of proposed concepts")
     parser.add_argument("--reuse", action="store_true", help="measure the models of ours that the last run trained")
