@@ -6,7 +6,7 @@ import numpy as np
 from datasets import Dataset
 
 from cb_transformers.data.concept_labels import with_concept_labels
-from cb_transformers.training.sampling import repeated_bigrams, sample
+from cb_transformers.training.sampling import SAMPLE_TOKENS, repeated_bigrams, sample
 
 from .common import JUDGE_START, interval, print_table, read_rows
 from .concept_truth import human_labels
@@ -16,6 +16,7 @@ from .steering import perplexity
 
 ASPECTS, VERDICTS = ("food", "service"), ["negative", "positive", "unknown"]
 CONCEPTS = [f"{aspect} {verdict}" for aspect, verdict in product(ASPECTS, VERDICTS[:2])]
+OPPOSED = [("positive", "negative"), ("negative", "positive")]
 TOKENS = 48
 JUDGE_ROWS = 4000
 
@@ -29,12 +30,20 @@ def verdicts(rows: list[dict[str, str]], aspect: str) -> Dataset:
     return Dataset.from_list([{"text": row["text"], "label": row[aspect]} for row in rows if row[aspect] in VERDICTS])
 
 
+def switches(wanted: tuple[str, str]) -> dict[str, str]:
+    """Each aspect's wanted verdict is on, and its other one off."""
+    chosen = {f"{aspect} {verdict}" for aspect, verdict in zip(ASPECTS, wanted, strict=True)}
+    return {name: "on" if name in chosen else "off" for name in CONCEPTS}
+
+
 def main() -> None:
-    options = language_parser(__doc__).parse_args()
+    parser = language_parser(__doc__)
+    parser.add_argument("--no-context", action="store_true", help="steer by constant weights alone")
+    options = parser.parse_args()
     train, validation, held_out = (
         read_rows(options.data / "cebab", s) for s in ("train", "validation", options.split)
     )
-    judges, rows = [], []
+    judges = []
     for aspect in ASPECTS:
         judges.append(
             Judge.trained(options.cache, verdicts(train[JUDGE_START:][:JUDGE_ROWS], aspect), VERDICTS, TOKENS)
@@ -44,32 +53,25 @@ def main() -> None:
         print(f"The accuracy of the judge of the {aspect}: {accuracy}")
 
     data = labelled(train[: options.rows]), labelled(validation[:VALIDATION_ROWS])
-    model, fluency = LanguageModels(options, "aspects", *data, CONCEPTS, TOKENS, exclusive=False).ours(), Fluency()
+    name, config = ("aspects-no-context", {"context_size": 0}) if options.no_context else ("aspects", {})
+    model, fluency = (
+        LanguageModels(options, name, *data, CONCEPTS, TOKENS, exclusive=False, **config).ours(),
+        Fluency(),
+    )
     prompts = [[model.processing_class.bos_token_id]] * options.samples
-    for wanted, steered in product([(1, 0), (0, 1)], (False, True)):
-        intervene = {
-            f"{aspect} {verdict}": "on" if index == chosen else "off"
-            for aspect, chosen in zip(ASPECTS, wanted, strict=True)
-            for index, verdict in enumerate(VERDICTS[:2])
-        }
-        samples = sample(
-            model,
-            prompts,
-            [intervene if steered else None] * len(prompts),
-            seed=options.seed,
-            tokens=TOKENS,
-            fewest_tokens=28,
-        )
+    rows = []
+    for wanted in [None, *OPPOSED]:
+        intervene = [wanted and switches(wanted)] * len(prompts)
+        samples = sample(model, prompts, intervene, seed=options.seed, tokens=TOKENS, fewest_tokens=SAMPLE_TOKENS)
         texts = model.processing_class.batch_decode(samples, skip_special_tokens=True)
-        obeyed = [judge(texts) == chosen for judge, chosen in zip(judges, wanted, strict=True)]
-        name = ", ".join(name for name, value in intervene.items() if value == "on") + ", unsteered" * (not steered)
+        found = np.array(VERDICTS)[np.stack([judge(texts) for judge in judges], axis=1)]
         quality = interval(*fluency([""] * len(texts), texts), statistic=perplexity, digits=1)
         distinct = interval([1 - repeated_bigrams(tokens) for tokens in samples])
-        rows.append(
-            [name, interval(obeyed[0] & obeyed[1]), *(f"{each.mean():.3f}" for each in obeyed), quality, distinct]
-        )
-        if steered:
-            print(f"\n{name}:", *map(repr, texts[:4]), sep="\n")
+        for pair in [wanted] if wanted else OPPOSED:
+            name, obeyed = "{} food, {} service".format(*pair) + ("" if wanted else ", unsteered"), found == pair
+            rows.append([name, interval(obeyed.all(1)), *(f"{x:.3f}" for x in obeyed.mean(0)), quality, distinct])
+        if wanted:
+            print(f"\n{name}:", *map(repr, texts[:8]), sep="\n")
     print_table(["samples", "both obeyed", *ASPECTS, "GPT-2's perplexity", "distinct bigrams"], rows)
     print(f"\nStrengths: {model.bottleneck.strength.tolist()} on, {model.bottleneck.off_strength.tolist()} off")
 

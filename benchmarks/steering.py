@@ -25,7 +25,7 @@ from .steering_tasks import KINDS, ChatTask, TextTask
 
 OUR_FACTORS = (0.5, 1, 2)
 PUBLISHED_FACTORS = (0.1, 0.3, 1, 1.5)
-VECTOR_STRENGTHS = (1, 2, 4)
+VECTOR_STRENGTHS = (2, 4, 8, 16)
 MOST_LAYERS = 5
 TUNING_SHARE = 4
 

@@ -144,12 +144,13 @@ def test_the_sparse_fit_comes_after_the_best_checkpoint_is_loaded(lora, tmp_path
 @pytest.mark.parametrize(("lora", "backbone_rate"), [(None, 1e-4), (LoraConfig(), 1e-3)])
 def test_new_layers_have_learning_rates_of_their_own(lora, backbone_rate, tmp_path):
     args = tiny.arguments(tmp_path, weight_decay=0.1)
-    trainer = cbt.CBTrainer(tiny.language_model(), args, peft_config=lora)
+    trainer = cbt.CBTrainer(tiny.context_model(), args, peft_config=lora)
     groups = {parameter: group for group in trainer.create_optimizer().param_groups for parameter in group["params"]}
     for name, parameter in trainer.model.named_parameters():
         assert (parameter in groups) == parameter.requires_grad
         if parameter.requires_grad:
-            expected = 1e-4 if "low_rank" in name else 1e-2 if "cb_bottleneck" in name else backbone_rate
+            rates = {"low_rank": 1e-4, "context": 5e-3, "cb_bottleneck": 1e-2}
+            expected = next((rate for layer, rate in rates.items() if layer in name), backbone_rate)
             assert groups[parameter]["lr"] == pytest.approx(expected), name
             assert (groups[parameter]["weight_decay"] == 0) == ("bias" in name or "norm" in name), name
     assert args.learning_rate is None

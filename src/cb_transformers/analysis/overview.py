@@ -17,7 +17,7 @@ from .decisions import UNSUPERVISED
 from .language_reading import language_batches, read_language
 from .pages import Bar, Block, Cell, Heading, Paragraph, Picture, Showable, Table, shortened
 from .reading import concept_model, read_rows, reads_pictures, shown_rows, writes_text
-from .token_explanations import centred_weights
+from .token_explanations import centred_head
 
 MAX_ROWS = 2000
 SHOWN_TOKENS = 10
@@ -119,7 +119,7 @@ def main_concepts(model: PreTrainedModel, top: int = 5) -> dict[str, dict[str, f
 
 
 def top_tokens(model: PreTrainedModel, tokenizer: Any) -> dict[str, list[str]]:
-    weights = centred_weights(model, slice(len(tokenizer)))
+    weights = model.bottleneck.token_weights(centred_head(model, slice(len(tokenizer))))
     weights[[token for token in tokenizer.all_special_ids if token < len(weights)]] = -torch.inf
     best = weights.topk(min(3 * SHOWN_TOKENS, len(weights)), dim=0).indices.T.tolist()
     return {

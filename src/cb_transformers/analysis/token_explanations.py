@@ -81,9 +81,11 @@ def explain_tokens(
         raise ValueError(f"There is no token to explain after the prompt, within the {limit:,} that the model reads.")
     with evaluating(model):
         tokens = torch.tensor([ids], device=model.device)
-        out = model(tokens, attention_mask=torch.ones_like(tokens), use_cache=False, logits_to_keep=1)
+        out = model.model(tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
         whole = model.bottleneck.read_text(out.concept_logits[:, start:], torch.ones_like(tokens[:, start:]))[0]
-        pushes = apply_rule(out.predicted_concepts, rule)[0, start - 1 : -1] * centred_weights(model, ids[start:])
+        before = slice(start - 1, -1)
+        weights = model.bottleneck.token_weights_at(out.backbone_state[0, before], centred_head(model, ids[start:]))
+        pushes = apply_rule(out.predicted_concepts, rule)[0, before] * weights
     switched = (rule[0, 1] != 1) & (rule[0] != 0).any(0)  # which leaves out the rivals that "on" sets to 0
     shown = (whole + switched * (1 + whole.max())).argsort(descending=True, stable=True)[:top].tolist()
 
@@ -105,9 +107,8 @@ def explain_tokens(
 
 
 @torch.no_grad()
-def centred_weights(model: PreTrainedModel, tokens: list[int] | slice) -> Tensor:
-    """`(tokens, concepts)` weights, less their mean over the vocabulary, which moves no probability."""
+def centred_head(model: PreTrainedModel, tokens: list[int] | slice) -> Tensor:
+    """These rows of the head, less its mean over the vocabulary, which moves no probability."""
     with align_module_device(model.lm_head):  # `device_map` may have put it on disk
         head = model.lm_head.weight
-    mean = head.mean(0, keepdim=True, dtype=torch.float32)
-    return model.bottleneck.token_weights(head[tokens]) - model.bottleneck.token_weights(mean)
+    return (head[tokens] - head.mean(0, dtype=torch.float32)).to(model.bottleneck.kept)

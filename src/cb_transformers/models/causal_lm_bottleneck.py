@@ -9,6 +9,7 @@ from transformers import initialization as init
 
 from .bottleneck import STANDARD_NORM, ConceptBottleneck
 from .configuration_cbllm import CBLLMCausalLMConfig
+from .context import ContextLayer
 from .intervention import apply_rule
 from .losses import concept_loss, elastic_net, masked_mean, negative_entropy
 
@@ -49,6 +50,13 @@ class LanguageBottleneck(ConceptBottleneck):
         super().__init__(config, exclusive=config.exclusive)
         self.detector = nn.Linear(len(self.state_mean), config.num_concepts)
         self.register_buffer("strength", torch.empty(config.num_concepts))
+        sizes = len(self.state_mean), config.num_concepts, config.context_size
+        self.context = ContextLayer(*sizes) if config.context_size else None
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.context is not None:
+            self.context.reset_parameters()
 
     def unsupervised(self, states: Tensor, standardised: Tensor | None = None) -> Tensor:
         """A caller that has the `standardised` states may pass them, to save computing them again."""
@@ -73,7 +81,16 @@ class LanguageBottleneck(ConceptBottleneck):
             predicted = self.activate(concept_logits)
             concepts = apply_rule(predicted, rule)
             joined = self.join(concepts, self.unsupervised(precise, standardised))
+            if rule is not None and self.context is not None:
+                joined = torch.addcmul(joined, self.state_std, self.context(standardised, concepts - predicted))
             return joined.to(states.dtype), concepts, predicted, concept_logits
+
+    def token_weights_at(self, states: Tensor, head_weight: Tensor) -> Tensor:
+        """`token_weights` for one row of the head at each of `states`, with the part that depends on that state."""
+        weights = self.token_weights(head_weight)
+        if self.context is None:
+            return weights
+        return weights + self.context.slopes(self.standardise(states.to(weights)), head_weight * self.state_std)
 
     def read_text(self, concept_logits: Tensor, token_mask: Tensor) -> Tensor:
         """`(batch, concepts)`, from the mean of the tokens' logits. Each counts by how much text it has seen."""

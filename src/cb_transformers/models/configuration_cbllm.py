@@ -56,6 +56,8 @@ class CBLLMCausalLMConfig(CBLLMConfig):
         eraser_rank: The most directions that the eraser may remove. By default, as many as the concepts span, up
             to an eighth of the width.
         low_rank_size: The rank of the learned correction to the unsupervised part.
+        context_size: The rank of the layer through which an intervention depends on the text so far, or 0 for none.
+            `from_backbone` makes it 64 where concepts may occur together.
         trained_on_chats: Whether it last learned from replies, so that a prompt belongs in the chat template.
         lm_head_bias: Whether the pretrained head has a bias.
         tie_word_embeddings: Whether that head shares the input embeddings' weight.
@@ -66,6 +68,7 @@ class CBLLMCausalLMConfig(CBLLMConfig):
     exclusive: bool = True
     eraser_rank: int | None = None
     low_rank_size: int = 16
+    context_size: int = 0
     trained_on_chats: bool = False
     lm_head_bias: bool = False
     tie_word_embeddings: bool = False
@@ -76,6 +79,8 @@ class CBLLMCausalLMConfig(CBLLMConfig):
         assert self.state_size is not None
         if self.exclusive and self.num_concepts == 1:
             raise ValueError("A single concept has no rival to exclude: add another, or pass `exclusive=False`.")
+        if self.context_size < 0 or (self.context_size and self.recipe == "published"):
+            raise ValueError(f"`context_size` must be 0 or, in the default recipe, more; got {self.context_size}.")
         if self.eraser_rank is None:
             spanned = self.num_concepts - 1 if self.exclusive else self.num_concepts
             self.eraser_rank = max(1, min(spanned, self.state_size // 8))

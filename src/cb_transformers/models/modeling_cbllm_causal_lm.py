@@ -39,6 +39,7 @@ from .tokenization import enable_generation, find_tokenizer
 
 logger = logging.get_logger(f"transformers.{__name__}")
 
+DEFAULT_CONTEXT_SIZE = 64
 WITHOUT_CONCEPT_LOSSES = (
     "This model is training without its concept losses, which TRL's trainers and the stock Trainer leave out. Its "
     "concepts learn no names that way, and may drift from those that they have. For supervised fine-tuning use "
@@ -207,11 +208,14 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
             "lm_head_bias": head.bias is not None,
             "tie_word_embeddings": head.weight is decoder.get_input_embeddings().weight,
         }
+        is_published = config_kwargs.get("recipe", "default") != "default"
+        if not (is_published or config_kwargs.get("exclusive", True)):
+            config_kwargs.setdefault("context_size", DEFAULT_CONTEXT_SIZE)
         model = cls._around(stock, decoder, config_kwargs | {"recipe": "default"})
         model.lm_head = head
         model.generation_config = copy.deepcopy(stock.generation_config)
         check_same_predictions(model, stock)
-        if config_kwargs.get("recipe", "default") != "default":
+        if is_published:
             model = cls._around(stock, decoder, config_kwargs | {"lm_head_bias": True, "tie_word_embeddings": False})
             model.lm_head = nn.Linear(model.bottleneck.output_size, head.out_features).to(head.weight)
             model.generation_config = copy.deepcopy(stock.generation_config)

@@ -95,7 +95,7 @@ class CausalLMRecipe(LanguageRecipe):
 
     defaults = {"concept_loss_weight": 0.3, "elastic_net_weight": 0.01}
     # An adversary learns to fool its own detector without hiding anything, so it is kept slow.
-    learning_rate_factors = {"low_rank": 0.01}
+    learning_rate_factors = {"low_rank": 0.01, "context": 0.5}
 
     def training_inputs(self, batch: dict[str, Any], step: int) -> dict[str, Any]:
         """Feed half of the rows their true concepts, so that the model has seen the values that steering sets."""
