@@ -30,7 +30,7 @@ from .text_sets import CEBAB_CONCEPTS, STANDARD_SETS, load_set
 METHODS = ["plain", "probe", "ours", "five", "published", "nonsense", "stronger"]
 SHARED_FLAGS = ["backbone", "epochs", "learning_rate", "seed", "budget"]
 JUDGED_SETS = ["yelp_polarity", "ag_news"]
-STRONGER = {"scorer": "MoritzLaurer/deberta-v3-base-zeroshot-v2.0", "budget": 36_000}  # every pair
+STRONGER = {"scorer": "MoritzLaurer/deberta-v3-base-zeroshot-v2.0", "budget": 16_000}
 METHOD_FLAGS = {"published": {"recipe": "published", "budget": None}, "stronger": STRONGER}
 NONSENSE = [
     f"The {thing} is {quality}."
