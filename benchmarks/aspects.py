@@ -37,9 +37,7 @@ def switches(wanted: tuple[str, str]) -> dict[str, str]:
 
 
 def main() -> None:
-    parser = language_parser(__doc__)
-    parser.add_argument("--no-context", action="store_true", help="steer by constant weights alone")
-    options = parser.parse_args()
+    options = language_parser(__doc__).parse_args()
     train, validation, held_out = (
         read_rows(options.data / "cebab", s) for s in ("train", "validation", options.split)
     )
@@ -53,11 +51,7 @@ def main() -> None:
         print(f"The accuracy of the judge of the {aspect}: {accuracy}")
 
     data = labelled(train[: options.rows]), labelled(validation[:VALIDATION_ROWS])
-    name, config = ("aspects-no-context", {"context_size": 0}) if options.no_context else ("aspects", {})
-    model, fluency = (
-        LanguageModels(options, name, *data, CONCEPTS, TOKENS, exclusive=False, **config).ours(),
-        Fluency(),
-    )
+    model, fluency = LanguageModels(options, "aspects", *data, CONCEPTS, TOKENS, exclusive=False).ours(), Fluency()
     prompts = [[model.processing_class.bos_token_id]] * options.samples
     rows = []
     for wanted in [None, *OPPOSED]:

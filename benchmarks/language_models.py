@@ -23,6 +23,7 @@ def language_parser(description: str | None) -> ArgumentParser:
     parser.add_argument("--backbone", default="distilbert/distilgpt2")
     parser.add_argument("--rows", type=int, default=TRAIN_ROWS, help="the training rows")
     parser.add_argument("--samples", type=int, default=400, help="in each cell")
+    parser.add_argument("--context-size", type=int, help="of our model; 0 steers by constant weights alone")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--reuse", action="store_true", help="measure the models of ours that the last run trained")
     return parser
@@ -43,15 +44,18 @@ class LanguageModels:
     ) -> None:
         self.options, self.train, self.validation = options, train, validation
         self.concepts, self.max_length, self.config = concepts, max_length, config
-        backbone = options.backbone.replace("/", "-")
-        self.folder = options.cache / f"language-{name}-{backbone}-{options.rows}-{options.seed}"
+        settings = [name, options.backbone.replace("/", "-"), options.rows, options.seed, options.context_size]
+        self.folder = options.cache / "-".join(str(part) for part in ["language", *settings] if part is not None)
         if not options.reuse:
             shutil.rmtree(self.folder, ignore_errors=True)
         self._trainer = self._new_trainer("default")
 
     def _new_trainer(self, recipe: str) -> cbt.CBTrainer:
         set_seed(self.options.seed)
-        model = cbt.CBLLMForCausalLM.from_backbone(self.options.backbone, self.concepts, recipe=recipe, **self.config)
+        config = self.config | {"recipe": recipe}
+        if recipe == "default" and self.options.context_size is not None:
+            config["context_size"] = self.options.context_size
+        model = cbt.CBLLMForCausalLM.from_backbone(self.options.backbone, self.concepts, **config)
         args = cbt.CBTrainingArguments(
             str(self.folder / recipe),
             num_train_epochs=EPOCHS,

@@ -27,11 +27,15 @@ from .concept_truth import auc_cells, human_labels, judged_labels, read_concepts
 from .plain import classify, logistic_regression, plain_classifier
 from .text_sets import CEBAB_CONCEPTS, STANDARD_SETS, load_set
 
-METHODS = ["plain", "probe", "ours", "five", "published", "nonsense", "stronger"]
+METHODS = ["plain", "probe", "ours", "five", "published", "nonsense", "stronger", "scorers"]
 SHARED_FLAGS = ["backbone", "epochs", "learning_rate", "seed", "budget"]
 JUDGED_SETS = ["yelp_polarity", "ag_news"]
-STRONGER = {"scorer": "MoritzLaurer/deberta-v3-base-zeroshot-v2.0", "budget": 16_000}
-METHOD_FLAGS = {"published": {"recipe": "published", "budget": None}, "stronger": STRONGER}
+STRONGER_SCORER = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
+SCORER_PAIRS = 4000
+METHOD_FLAGS: dict[str, dict[str, Any]] = {
+    "published": {"recipe": "published", "budget": None},
+    "stronger": {"scorer": STRONGER_SCORER, "budget": 16_000},
+}
 NONSENSE = [
     f"The {thing} is {quality}."
     for quality in ("purple", "asleep", "frozen", "hollow", "upside down", "made of cheese", "whistling")
@@ -62,14 +66,29 @@ class Comparison:
         model = self.bottleneck(method)
         activations, predicted = read_concepts(model, self.texts)
         cells = [f"{model.bottleneck.head.weight.count_nonzero(1).float().mean():.1f} of {model.config.num_concepts}"]
-        labels = None
-        if self.name == "cebab" and method != "nonsense":
-            labels = human_labels(self.held_out, model.config.concept_names)
-        elif self.name in JUDGED_SETS and method != "nonsense" and not self.options.no_judge:
-            labels = judged_labels(self.held_out, self.concepts.descriptions, DEFAULT_MAX_LENGTH)
-        return predicted == self.truth, cells + (
-            ["", ""] if labels is None else auc_cells(activations, labels, self.truth)
-        )
+        if method == "nonsense" or self.concept_labels is None:
+            return predicted == self.truth, [*cells, "", ""]
+        return predicted == self.truth, cells + auc_cells(activations, self.concept_labels, self.truth)
+
+    def scorer_rows(self) -> list[list[str]]:
+        """How true the scorers themselves are, which bounds what a model can learn from them."""
+        if (labels := self.concept_labels) is None:
+            return []
+        known, rows = ~np.isnan(labels), []
+        wanted = known & (known.cumsum().reshape(known.shape) <= SCORER_PAIRS)
+        for name, model in (("the default scorer", []), ("the stronger scorer", [STRONGER_SCORER])):
+            scorer = cbt.EntailmentScorer(*model, max_length=DEFAULT_MAX_LENGTH)
+            scores = scorer.score(self.texts, self.concepts.descriptions, wanted)
+            rows.append([name, "", "", "", *auc_cells(scores, np.where(wanted, labels, np.nan), self.truth)])
+        return rows
+
+    @cached_property
+    def concept_labels(self) -> NDArray[np.float64] | None:
+        if self.name == "cebab":
+            return human_labels(self.held_out, self.concepts.names)
+        if self.name in JUDGED_SETS and not self.options.no_judge:
+            return judged_labels(self.held_out, self.concepts.descriptions, DEFAULT_MAX_LENGTH)
+        return None
 
     def plain(self) -> NDArray[np.int64]:
         options = self.options
@@ -155,7 +174,9 @@ def main() -> None:
         plain = 100.0 * comparison.measure("plain")[0]
         table = [["plain", f"{plain.mean():.2f}", "", "", "", ""]]
         for method in options.methods:
-            if method == "stronger" and name != "cebab":
+            if method == "scorers":
+                table += comparison.scorer_rows()
+            if method == "scorers" or (method == "stronger" and name != "cebab"):
                 continue
             correct, cells = comparison.measure(method)
             gap = interval(100.0 * correct, plain, statistic=operator.sub, digits=2)
