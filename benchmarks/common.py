@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -52,6 +53,14 @@ def cached(cache: Path, name: str, inputs: object, build: Callable[[Path], objec
         partial.mkdir(parents=True, exist_ok=True)
         build(partial)
         partial.rename(folder)
+    return folder
+
+
+def run_folder(options: argparse.Namespace, *settings: object) -> Path:
+    """Where a run keeps its models, named after the settings that were given. Only `--reuse` keeps the last run's."""
+    folder = options.cache / "-".join(str(part).replace("/", "-") for part in settings if part is not None)
+    if not options.reuse:
+        shutil.rmtree(folder, ignore_errors=True)
     return folder
 
 

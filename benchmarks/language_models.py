@@ -1,6 +1,5 @@
 """Training the language models that the benchmarks compare, all with the same LoRA on the same tokens."""
 
-import shutil
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -10,7 +9,7 @@ from transformers import AutoModel, AutoModelForCausalLM, set_seed
 
 import cb_transformers as cbt
 
-from .common import TRAIN_ROWS, data_parser
+from .common import TRAIN_ROWS, data_parser, run_folder
 from .plain import plain_language_model, train_quietly
 
 EPOCHS = 1
@@ -44,10 +43,8 @@ class LanguageModels:
     ) -> None:
         self.options, self.train, self.validation = options, train, validation
         self.concepts, self.max_length, self.config = concepts, max_length, config
-        settings = [name, options.backbone.replace("/", "-"), options.rows, options.seed, options.context_size]
-        self.folder = options.cache / "-".join(str(part) for part in ["language", *settings] if part is not None)
-        if not options.reuse:
-            shutil.rmtree(self.folder, ignore_errors=True)
+        settings = options.backbone, options.rows, options.seed, options.context_size
+        self.folder = run_folder(options, "language", name, *settings)
         self._trainer = self._new_trainer("default")
 
     def _new_trainer(self, recipe: str) -> cbt.CBTrainer:

@@ -2,7 +2,6 @@
 
 import argparse
 import operator
-import shutil
 import sys
 from contextlib import redirect_stdout
 from functools import cached_property
@@ -22,7 +21,7 @@ from cb_transformers.cli.texts import DEFAULT_BACKBONE
 from cb_transformers.cli.train import train
 from cb_transformers.training.schedule import default_schedule
 
-from .common import CACHE, interval, mean_gap, print_table
+from .common import CACHE, interval, mean_gap, print_table, run_folder
 from .concept_truth import auc_cells, human_labels, judged_labels, read_concepts
 from .plain import classify, logistic_regression, plain_classifier
 from .text_sets import CEBAB_CONCEPTS, STANDARD_SETS, load_set
@@ -53,10 +52,8 @@ class Comparison:
         self.labels = sorted(self.train.unique("label"), key=str.casefold)
         self.texts = list(self.held_out["text"])
         self.truth = np.array([self.labels.index(label) for label in self.held_out["label"]])
-        settings = [options.backbone.replace("/", "-"), options.rows, options.seed, options.epochs, options.budget]
-        self.folder = options.cache / "-".join(str(part) for part in [name, *settings] if part is not None)
-        if not options.reuse:
-            shutil.rmtree(self.folder, ignore_errors=True)
+        settings = options.backbone, options.rows, options.seed, options.epochs, options.budget
+        self.folder = run_folder(options, name, *settings)
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def measure(self, method: str) -> tuple[NDArray[np.bool_], list[str]]:
