@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from datasets import Dataset
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from cb_transformers.analysis.audit.probes import cross_fitted
@@ -21,11 +20,13 @@ from .common import interval, print_table
 from .judges import Fluency
 from .language_models import LanguageModels, language_parser
 from .steering_methods import Steer, Vectors, prompted, switched, unsteered
+from .steering_plot import Point, add_panel
 from .steering_tasks import KINDS, ChatTask, TextTask
 
 OUR_FACTORS = (0.5, 1, 2)
 PUBLISHED_FACTORS = (0.1, 0.3, 1, 1.5)
-VECTOR_STRENGTHS = (2, 4, 8, 16)
+VECTOR_STRENGTHS = (1, 2, 4, 8, 16)
+VECTOR_FACTORS = (0.5, 0.75, 1, 1.5, 2)
 MOST_LAYERS = 5
 TUNING_SHARE = 4
 
@@ -45,13 +46,13 @@ class Cell:
     distinct: NDArray[np.float64]
 
     @property
-    def point(self) -> tuple[float, float]:
-        return perplexity(self.losses.sum(), self.tokens.sum()), self.found.mean()
+    def point(self) -> Point:
+        return Point(perplexity(self.losses.sum(), self.tokens.sum()), self.found.mean(), self.distinct.mean())
 
     @property
     def merit(self) -> float:
         """What a baseline's settings are chosen by."""
-        return self.found.mean() - 0.3 * math.log(self.point[0]) + 1.5 * self.distinct.mean()
+        return self.found.mean() - 0.3 * math.log(self.point.perplexity) + 1.5 * self.distinct.mean()
 
     def columns(self) -> list[str]:
         fluency = interval(self.losses, self.tokens, statistic=perplexity, digits=1)
@@ -108,8 +109,10 @@ class Comparison:
         if "vector" in names:
             vectors = Vectors(self.plain, self.models.prepare(self.task.train))
             layers = np.unique(np.linspace(0, len(vectors.differences) - 1, MOST_LAYERS).round()).astype(int)
-            layer = self.best({layer: vectors.at(layer, 3) for layer in layers.tolist()})
-            settings = {f"layer {layer + 1}, strength {each}": vectors.at(layer, each) for each in VECTOR_STRENGTHS}
+            strength = self.best({each: vectors.at(layers[len(layers) // 2], each) for each in VECTOR_STRENGTHS})
+            layer = self.best({layer: vectors.at(layer, strength) for layer in layers.tolist()})
+            strengths = [factor * strength for factor in VECTOR_FACTORS]
+            settings = {f"layer {layer + 1}, strength {each:g}": vectors.at(layer, each) for each in strengths}
             found["vector"] = settings, self.best(settings)
         if "published" in names:
             model = self.models.ours("published")
@@ -137,7 +140,7 @@ class Comparison:
             rows.append([f'strengths of "{switch}"', ", ".join(f"{each:g}" for each in buffer.tolist())])
         print_table([f"{len(truth)} held-out rows", "measured"], rows)
 
-    def report_steering(self, names: list[str]) -> dict[str, list[tuple[float, float]]]:
+    def report_steering(self, names: list[str]) -> dict[str, list[Point]]:
         """Return each method's curve from opposed prompts."""
         methods, header = self.methods(names), ["share with the concept", "GPT-2's perplexity", "distinct bigrams"]
         empty = {"ours, unsteered": self.cell(unsteered(self.ours), self.prompts["empty"])}
@@ -159,7 +162,8 @@ class Comparison:
             at = opposed[name][methods[name][1]].point
             ours, theirs = (_interpolate(curves["plain"] + curve) for curve in (curves["ours"], points))
             own = opposed["ours"]["1 times"].point
-            rows.append([name, f"{own[1]:.3f} against {theirs(own[0]):.3f}", f"{ours(at[0]):.3f} against {at[1]:.3f}"])
+            pairs = (own.share, theirs(own.perplexity)), (ours(at.perplexity), at.share)
+            rows.append([name, *("{:.3f} against {:.3f}".format(*pair) for pair in pairs)])
         if rows:
             print_table(["ours against", "at our perplexity", "at theirs"], rows)
 
@@ -182,22 +186,9 @@ class Comparison:
         print_table(["random samples of ours", "prompt", "sample"], rows)
 
 
-def _interpolate(points: list[tuple[float, float]]) -> Any:
-    perplexities, shares = zip(*sorted(points), strict=True)
+def _interpolate(points: list[Point]) -> Any:
+    perplexities, shares, _ = zip(*sorted(points), strict=True)
     return lambda at: np.interp(math.log(at), np.log(perplexities), np.maximum.accumulate(shares))
-
-
-def plot(curves: dict[str, dict[str, list[tuple[float, float]]]], file: Path) -> None:
-    figure = Figure(figsize=(3.2 * len(curves) + 1, 3.2), layout="constrained")
-    for axes, (title, methods) in zip(
-        figure.subplots(1, len(curves), sharey=True, squeeze=False)[0], curves.items(), strict=True
-    ):
-        for name, points in methods.items():
-            axes.plot(*zip(*points, strict=True), marker="o", label=name)
-        axes.set(title=title, xlabel="GPT-2's perplexity", xscale="log", ylim=(0, 1.02))
-    figure.supylabel("steerability, from opposed prompts", fontsize="medium")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.savefig(file, dpi=130)
 
 
 def main() -> None:
@@ -207,16 +198,16 @@ def main() -> None:
         "--methods", nargs="*", choices=TextTask.methods, help="beside ours; by default all that apply"
     )
     parser.add_argument("--chats", action="store_true", help="make chats of the rows, for a chat backbone")
-    parser.add_argument("--plot", type=Path, help="a picture file for steerability against perplexity")
-    options, fluency, curves = parser.parse_args(), Fluency(), {}
+    parser.add_argument("--plot", type=Path, help="a picture of steerability against perplexity, to add a panel to")
+    options, fluency = parser.parse_args(), Fluency()
     for name in options.sets:
         task = (ChatTask if options.chats else TextTask)(options, name)
         comparison = Comparison(options, task, fluency)
         print(f"\n{name}: {options.backbone}, {len(task.train)} training rows, {options.split} rows")
         comparison.report_held_out()
-        curves[name] = comparison.report_steering(list(task.methods if options.methods is None else options.methods))
+        curves = comparison.report_steering(list(task.methods if options.methods is None else options.methods))
         if options.plot:
-            plot(curves, options.plot)
+            add_panel(options.plot, f"{name}{' chats' * options.chats}, {Path(options.backbone).name}", curves)
 
 
 if __name__ == "__main__":

@@ -9,13 +9,15 @@ from torch import Tensor, nn
 
 from cb_transformers.analysis.audit.probes import with_own_bottleneck
 from cb_transformers.analysis.language_reading import in_batches
-from cb_transformers.training.sampling import BATCH_SIZE, SAMPLE_TOKENS, Tokens, sample
+from cb_transformers.training.sampling import SAMPLE_TOKENS, Tokens, sample
+
+BATCH_SIZE = 210
 
 Steer = Callable[[Sequence[Tokens], Sequence[int], int], list[Tokens]]
 
 
 def draw(model: Any, prompts: Sequence[Tokens], seed: int, intervene: Any = None) -> list[Tokens]:
-    return sample(model, prompts, intervene, seed=seed, fewest_tokens=SAMPLE_TOKENS)
+    return sample(model, prompts, intervene, seed=seed, fewest_tokens=SAMPLE_TOKENS, batch_size=BATCH_SIZE)
 
 
 def unsteered(model: Any) -> Steer:

@@ -51,7 +51,7 @@ class LanguageBottleneck(ConceptBottleneck):
         self.detector = nn.Linear(len(self.state_mean), config.num_concepts)
         self.register_buffer("strength", torch.empty(config.num_concepts))
         sizes = len(self.state_mean), config.num_concepts, config.context_size
-        self.context = ContextLayer(*sizes) if config.context_size else None
+        self.context = ContextLayer(*sizes, config.exclusive) if config.context_size else None
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

@@ -15,8 +15,9 @@ class ContextLayer(nn.Module):
     favour "great" after "The food was" and not after "The waiter was". It is linear in the change, so zero for none.
     """
 
-    def __init__(self, width: int, num_concepts: int, size: int) -> None:
+    def __init__(self, width: int, num_concepts: int, size: int, exclusive: bool) -> None:
         super().__init__()
+        self.exclusive = exclusive
         self.state_in = nn.Linear(width, size, bias=False)
         self.change_in = nn.Linear(num_concepts, size, bias=False)
         self.out = nn.Linear(size, width, bias=False)
@@ -27,8 +28,12 @@ class ContextLayer(nn.Module):
         init.zeros_(self.out.weight)
 
     def forward(self, standardised: Tensor, change: Tensor) -> Tensor:
-        return self.out(self.state_in(standardised) * self.change_in(change))
+        return self.out(self.state_in(standardised) * self.change_in(self._centred(change)))
 
     def slopes(self, standardised: Tensor, directions: Tensor) -> Tensor:
         """`(tokens, concepts)`: what a unit change of each concept adds at each state, along its direction."""
-        return (directions @ self.out.weight * self.state_in(standardised)) @ self.change_in.weight
+        return self._centred((directions @ self.out.weight * self.state_in(standardised)) @ self.change_in.weight)
+
+    def _centred(self, by_concept: Tensor) -> Tensor:
+        # Exclusive concepts sum to 1 in training, so what raising all of them does is never learned.
+        return by_concept - by_concept.mean(-1, keepdim=True) if self.exclusive else by_concept

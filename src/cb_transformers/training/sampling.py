@@ -70,6 +70,7 @@ def sample(
     seed: int = 0,
     tokens: int = SAMPLE_TOKENS,
     fewest_tokens: int = 1,
+    batch_size: int = BATCH_SIZE,
 ) -> list[Tokens]:
     """Continue each prompt at temperature 1 and top-k 50, and return the new tokens before any end token.
 
@@ -90,8 +91,8 @@ def sample(
     ends, samples = np.ravel(model.generation_config.eos_token_id).tolist(), []
     draws = torch.rand(len(prompts), tokens, generator=torch.Generator().manual_seed(seed)).to(model.device)
     with evaluating(model):
-        for start in range(0, len(prompts), BATCH_SIZE):
-            rows = slice(start, start + BATCH_SIZE)
+        for start in range(0, len(prompts), batch_size):
+            rows = slice(start, start + batch_size)
             ids = _padded(prompts[rows], "left").to(model.device)
             generated = model.generate(
                 ids.clamp(min=0),
