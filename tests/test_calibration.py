@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -30,12 +32,45 @@ def test_the_strength_that_earns_most_obedience_for_its_cost_is_kept(monkeypatch
         return {concept: Trial(*curves[concept if switch == "on" else 1][strengths[concept]]) for concept in prompts}
 
     monkeypatch.setattr(calibration, "try_strengths", trials)
-    model = tiny.language_model()
+    model = tiny.language_model(context_size=0)
     calibrate(model, prepared(model, tmp_path, tiny.topic_data()), samples=30, seed=0, progress=False)
     assert model.bottleneck.strength.tolist() == [2, 4, 9]
     assert model.bottleneck.off_strength.tolist() == [4, 4, 4]
     assert "Turning on ['sky'] steers poorly" in warnings_logged.text
     assert "Turning off" not in warnings_logged.text
+
+
+@pytest.mark.parametrize(
+    ("exclusive", "obedience", "gain"),
+    [
+        (True, (0.95, 0.9, 0.7), 0),
+        (True, (0.95, 0.96, 0.97), 0),
+        (True, (0.7, 0.9, 0.9), 1),
+        (True, (0.7, 0.8, 0.9), 2),
+        (False, (0.95, 0.9, 0.7), 1),
+    ],
+)
+def test_the_context_layer_is_scaled_by_the_gain_that_earns_most(exclusive, obedience, gain, monkeypatch, tmp_path):
+    model = tiny.language_model(exclusive=exclusive)
+    rows, weight = prepared(model, tmp_path, tiny.topic_data()), model.bottleneck.context.out.weight
+    weight.data.fill_(0.5)
+    monkeypatch.setattr(
+        calibration,
+        "try_strengths",
+        lambda *arguments: dict.fromkeys(arguments[-1], Trial(obedience[int(2 * weight.mean())], 0, 3)),
+    )
+    calibrate(model, rows, samples=4, seed=0, progress=False)
+    assert (weight == 0.5 * gain).all()
+
+
+def test_an_interrupted_calibration_leaves_the_context_layer_as_trained(monkeypatch, tmp_path):
+    model = tiny.language_model()
+    rows, weight = prepared(model, tmp_path, tiny.topic_data()), model.bottleneck.context.out.weight
+    weight.data.fill_(0.5)
+    monkeypatch.setattr(calibration, "try_strengths", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        calibrate(model, rows, samples=4, seed=0, progress=False)
+    assert (weight == 0.5).all()
 
 
 @pytest.mark.parametrize(

@@ -47,14 +47,14 @@ def test_concepts_that_share_their_words_are_steered_against_each_other(tmp_path
 @pytest.mark.parametrize(
     ("config", "size"),
     [
-        ({}, 0),
+        ({}, 64),
         ({"exclusive": False}, 64),
-        ({"exclusive": False, "context_size": 0}, 0),
-        ({"exclusive": False, "recipe": "published"}, 0),
+        ({"context_size": 0}, 0),
+        ({"recipe": "published"}, 0),
         ({"context_size": 4}, 4),
     ],
 )
-def test_only_concepts_that_may_occur_together_get_the_layer_unasked(config, size):
+def test_the_default_recipe_gets_the_layer_unasked(config, size):
     assert tiny.language_model(**config).config.context_size == size
 
 
@@ -78,6 +78,15 @@ def test_it_is_linear_in_a_concept_and_leaves_other_rows_unsteered(value):
     assert_close(chosen - zero, value * (one - zero), atol=1e-3, rtol=0)
     assert not torch.allclose((one - zero)[1], (one - zero)[2], atol=1e-2)
     assert_close(free, model(**batch).logits[0])
+
+
+@torch.no_grad()
+@given(shift=st.floats(-4, 4))
+def test_raising_all_exclusive_concepts_alike_adds_nothing_in_context(shift):
+    context = tiny.scrambled(tiny.language_model()).bottleneck.context
+    states, change = torch.randn(5, context.state_in.in_features), torch.randn(5, 3)
+    assert context(states, change).abs().max() > 0.01
+    assert_close(context(states, change + shift), context(states, change), atol=1e-3, rtol=0)
 
 
 def test_a_checkpoint_that_does_not_name_the_layer_has_none(tmp_path):

@@ -132,13 +132,14 @@ def test_pictures_are_explained_from_files_images_and_data_sets(tmp_path):
     assert "data:image/jpeg" in cbt.explain_model(model, vision.picture_data(6)).to_html()
 
 
-@pytest.mark.parametrize("recipe", ["default", "published"])
-def test_a_push_is_what_a_concept_adds_to_the_tokens_logit_beyond_the_mean(recipe):
-    model = tiny.scrambled(tiny.language_model(exclusive=False, recipe=recipe))
+@pytest.mark.parametrize(("recipe", "exclusive"), [("default", True), ("default", False), ("published", False)])
+def test_a_push_is_what_a_concept_adds_to_the_tokens_logit_beyond_the_mean(recipe, exclusive):
+    model = tiny.scrambled(tiny.language_model(exclusive=exclusive, recipe=recipe))
+    without = {"sky": 0} | ({"sport": 0, "food": 0} if exclusive else {})
     ids = model.generate(**tiny.batch(model, ["the"]), intervene="sky", max_new_tokens=4, suppress_tokens=[0, 1, 2])
     explanation = cbt.explain(model, ids[0], prompt="the", intervene="sky")
     steered = model(ids, intervene="sky")
-    difference = (steered.logits - model(ids, intervene={"sky": 0}).logits)[0, 1:-1]
+    difference = (steered.logits - model(ids, intervene=without).logits)[0, 1:-1]
     expected = difference.gather(1, ids[0, 2:, None])[:, 0] - difference.mean(1)
     assert [token.pushes["sky"] for token in explanation.tokens] == pytest.approx(expected.tolist(), abs=2e-3)
     read = [token.concepts["food"] for token in explanation.tokens]

@@ -73,7 +73,7 @@ def interventions(model):
     return [{first: "on"}, {second: -9}, [{first: "off"}, None, {second: 9}], {}]
 
 
-@pytest.mark.parametrize("build", [tiny.classifier, tiny.context_model, vision.classifier])
+@pytest.mark.parametrize("build", [tiny.classifier, tiny.language_model, vision.classifier])
 @torch.no_grad()
 def test_forward_compiles_into_one_graph_for_all_interventions(build, graphs):
     model = tiny.scrambled(build())
@@ -90,7 +90,7 @@ def test_forward_compiles_into_one_graph_for_all_interventions(build, graphs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("build", [tiny.classifier, tiny.context_model, vision.classifier])
+@pytest.mark.parametrize("build", [tiny.classifier, tiny.language_model, vision.classifier])
 @torch.no_grad()
 def test_the_default_compiler_keeps_the_logits(build):
     torch.compiler.reset()

@@ -78,7 +78,7 @@ def test_on_pushes_less_where_the_concept_is_read(exclusive):
 
 
 def test_token_logits_move_by_the_concept_to_token_weights():
-    model = shared(tiny.language_model)
+    model = tiny.scrambled(tiny.language_model(context_size=0))
     weights = model.lm_head.weight @ (model.bottleneck.state_std * model.bottleneck.up.weight[:, 0])
     change = run(model, {"sport": 3}).logits - run(model, {"sport": 1}).logits
     assert_close(change, (2 * weights).expand_as(change), atol=1e-4, rtol=1e-4)

@@ -17,7 +17,7 @@ import cb_transformers as cbt
 
 from . import tiny
 
-both = pytest.mark.parametrize("build", [tiny.classifier, tiny.context_model])
+both = pytest.mark.parametrize("build", [tiny.classifier, tiny.language_model])
 
 
 @pytest.mark.parametrize(

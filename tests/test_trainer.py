@@ -144,7 +144,7 @@ def test_the_sparse_fit_comes_after_the_best_checkpoint_is_loaded(lora, tmp_path
 @pytest.mark.parametrize(("lora", "backbone_rate"), [(None, 1e-4), (LoraConfig(), 1e-3)])
 def test_new_layers_have_learning_rates_of_their_own(lora, backbone_rate, tmp_path):
     args = tiny.arguments(tmp_path, weight_decay=0.1)
-    trainer = cbt.CBTrainer(tiny.context_model(), args, peft_config=lora)
+    trainer = cbt.CBTrainer(tiny.language_model(), args, peft_config=lora)
     groups = {parameter: group for group in trainer.create_optimizer().param_groups for parameter in group["params"]}
     for name, parameter in trainer.model.named_parameters():
         assert (parameter in groups) == parameter.requires_grad

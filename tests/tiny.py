@@ -91,11 +91,6 @@ def language_model(family="llama", **kwargs):
     )
 
 
-def context_model(recipe="default", **kwargs):
-    """With every layer and every fit that its recipe can have."""
-    return language_model(recipe=recipe, context_size=4 * (recipe == "default"), **kwargs)
-
-
 def chat_model():
     return cbt.CBLLMForCausalLM.from_backbone(
         backbone("llama", AutoModelForCausalLM), CONCEPTS, processing_class=chat_tokenizer()
@@ -157,4 +152,4 @@ def arguments(folder, **kwargs):
 
 
 # The two models with data for each, for the tests that they share.
-KINDS = {"classifier": (classifier, class_data), "language_model": (context_model, topic_data)}
+KINDS = {"classifier": (classifier, class_data), "language_model": (language_model, topic_data)}

@@ -57,7 +57,7 @@ class CBLLMCausalLMConfig(CBLLMConfig):
             to an eighth of the width.
         low_rank_size: The rank of the learned correction to the unsupervised part.
         context_size: The rank of the layer through which an intervention depends on the text so far, or 0 for none.
-            `from_backbone` makes it 64 where concepts may occur together.
+            `from_backbone` makes it 64 in the default recipe.
         trained_on_chats: Whether it last learned from replies, so that a prompt belongs in the chat template.
         lm_head_bias: Whether the pretrained head has a bias.
         tie_word_embeddings: Whether that head shares the input embeddings' weight.

@@ -209,8 +209,7 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
             "tie_word_embeddings": head.weight is decoder.get_input_embeddings().weight,
         }
         is_published = config_kwargs.get("recipe", "default") != "default"
-        if not (is_published or config_kwargs.get("exclusive", True)):
-            config_kwargs.setdefault("context_size", DEFAULT_CONTEXT_SIZE)
+        config_kwargs.setdefault("context_size", 0 if is_published else DEFAULT_CONTEXT_SIZE)
         model = cls._around(stock, decoder, config_kwargs | {"recipe": "default"})
         model.lm_head = head
         model.generation_config = copy.deepcopy(stock.generation_config)

@@ -1,6 +1,7 @@
 """Choosing how hard "on" and "off" push each concept."""
 
 import math
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,9 @@ from .sampling import Prompts, Tokens, repeated_bigrams, reread, sample
 logger = logging.get_logger(f"transformers.{__name__}")
 
 STRENGTHS = (2.0, 3.0, 4.0, 6.0, 9.0, 14.0)
+CONTEXT_GAINS = (0.0, 1.0, 2.0)
+# The gain is chosen by a mean over the concepts, which needs about this many samples in all.
+GAIN_SAMPLES = 128
 BUFFERS = {"on": "strength", "off": "off_strength"}
 # In units of obedience. A loop is no surprise to the model, so repetition has to outweigh what it saves there.
 REPETITION_COST = 1.5
@@ -55,6 +59,9 @@ def calibrate(model: PreTrainedModel, rows: Dataset, samples: int, seed: int, pr
         "on": {concept: each + [source.neutral] * (samples - len(each)) for concept, each in opposed.items()},
         "off": {concept: each for concept in concepts if (each := source.of_rows(concept, True, -(-samples // 2)))},
     }
+    # Concepts that may be set against each other need the layer, which trials of one at a time would not show.
+    if model.bottleneck.context is not None and model.config.exclusive and concepts:
+        _scale_context(model, source, prompts["on"], progress)
     for switch, by_concept in prompts.items():
         obedience = _climb(model, source, switch, by_concept, progress)
         if weak := [model.config.concept_names[concept] for concept, value in obedience.items() if value < 0.5]:
@@ -62,6 +69,23 @@ def calibrate(model: PreTrainedModel, rows: Dataset, samples: int, seed: int, pr
                 f"Turning {switch} {weak} steers poorly: by the model's own reading, under half of its samples obey. "
                 "More training rows of these concepts may help."
             )
+
+
+def _scale_context(model: PreTrainedModel, source: Prompts, prompts: dict[int, list[Tokens]], progress: bool) -> None:
+    """Scale the context layer by the best of `CONTEXT_GAINS`. A sentiment gains from more of it, and a topic loses."""
+    weight = model.bottleneck.context.out.weight
+    trained, step = weight.clone(), max(1, sum(map(len, prompts.values())) // GAIN_SAMPLES)
+    prompts = {concept: each[::step] for concept, each in prompts.items()}
+    model.bottleneck.strength[list(prompts)] = DEFAULT_STRENGTH
+    scores = {}
+    try:
+        for gain in tqdm(CONTEXT_GAINS, desc="Calibrating the context", disable=not progress, leave=False):
+            weight.copy_(gain * trained)
+            trials = try_strengths(model, source, "on", prompts).values()
+            scores[gain] = fmean(trial.score(DEFAULT_STRENGTH) for trial in trials) - STRENGTH_COST * gain
+    finally:
+        weight.copy_(trained)
+    weight.mul_(max(scores, key=scores.__getitem__))
 
 
 def _climb(
