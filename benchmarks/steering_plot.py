@@ -42,7 +42,7 @@ def draw(panels: dict[str, dict[str, list[Point]]]) -> Figure:
             axes.scatter(perplexities, shares, facecolors=fills, edgecolors=COLOURS[name], zorder=3)
         axes.set_title(title, fontsize="medium")
         axes.xaxis.set(
-            major_locator=LogLocator(subs=(1, 2, 5)),
+            major_locator=LogLocator(subs=(1, 1.5, 2, 3, 5, 7)),
             major_formatter=ScalarFormatter(),
             minor_formatter=NullFormatter(),
         )
