@@ -1,1 +1,1 @@
-"""Benchmarks, each run as `python -m benchmarks.NAME DATA`. docs/benchmarks.md has the method and the figures."""
+"""Benchmarks, each run as `python -m benchmarks.NAME DATA`. The docs have the methods and the figures."""
