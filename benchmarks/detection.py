@@ -15,6 +15,9 @@ from .text_sets import load_set
 
 LABELS = ["benign", "toxic"]
 TOKENS = 96
+EPOCHS = 3
+# A model that only detects can favour its concepts over its fluency, and needs no calibration.
+TRAINING = {"num_train_epochs": EPOCHS, "concept_loss_weight": 3.0, "calibration_samples": 0}
 
 
 def main() -> None:
@@ -23,9 +26,10 @@ def main() -> None:
     validation, held_out = (load_set(options.data, "toxicchat", split) for split in ("validation", options.split))
     truth = np.array(held_out["label"]) == LABELS[1]
 
-    models = LanguageModels(options, "toxicchat", train, validation, LABELS, TOKENS)
+    models = LanguageModels(options, "toxicchat", train, validation, LABELS, TOKENS, TRAINING)
     ours = read_language(models.ours(), in_batches(models.prepare(held_out))).concepts.log()
-    plain = Judge(plain_classifier(options.cache, DEFAULT_BACKBONE, train, TOKENS, LABELS, num_train_epochs=3), TOKENS)
+    folder = plain_classifier(options.cache, DEFAULT_BACKBONE, train, TOKENS, LABELS, num_train_epochs=EPOCHS)
+    plain = Judge(folder, TOKENS)
     theirs = torch.from_numpy(class_logits(plain.model, plain.tokenizer, list(held_out["text"]), TOKENS))
 
     def aucs(rows: np.ndarray) -> list[float]:

@@ -39,10 +39,12 @@ class LanguageModels:
         validation: Dataset,
         concepts: list[str],
         max_length: int,
+        training: dict[str, Any] | None = None,
         **config: Any,
     ) -> None:
         self.options, self.train, self.validation = options, train, validation
         self.concepts, self.max_length, self.config = concepts, max_length, config
+        self.training: dict[str, Any] = {"num_train_epochs": EPOCHS} | (training or {})
         settings = options.backbone, options.rows, options.seed, options.context_size
         self.folder = run_folder(options, "language", name, *settings)
         self._trainer = self._new_trainer("default")
@@ -55,11 +57,11 @@ class LanguageModels:
         model = cbt.CBLLMForCausalLM.from_backbone(self.options.backbone, self.concepts, **config)
         args = cbt.CBTrainingArguments(
             str(self.folder / recipe),
-            num_train_epochs=EPOCHS,
             max_length=self.max_length,
             split_long_texts=False,
             save_strategy="no",
             seed=self.options.seed,
+            **self.training,
         )
         lora = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK)
         return cbt.CBTrainer(model, args, train_dataset=self.train, eval_dataset=self.validation, peft_config=lora)
@@ -75,8 +77,8 @@ class LanguageModels:
 
     def plain(self) -> Any:
         options, tokens = self.options, self._trainer.train_dataset.remove_columns("concept_labels")
-        collator = self._trainer.data_collator
+        collator, epochs = self._trainer.data_collator, self.training["num_train_epochs"]
         folder = plain_language_model(
-            options.cache, options.backbone, tokens, collator, LORA_RANK, EPOCHS, options.seed
+            options.cache, options.backbone, tokens, collator, LORA_RANK, epochs, options.seed
         )
         return AutoModelForCausalLM.from_pretrained(folder)
