@@ -81,7 +81,8 @@ class LanguageBottleneck(ConceptBottleneck):
             predicted = self.activate(concept_logits)
             concepts = apply_rule(predicted, rule)
             joined = self.join(concepts, self.unsupervised(precise, standardised))
-            if rule is not None and self.context is not None:
+            # Without a rule it adds zero, but distributed training needs a gradient for every parameter.
+            if self.context is not None and (rule is not None or self.training):
                 joined = torch.addcmul(joined, self.state_std, self.context(standardised, concepts - predicted))
             return joined.to(states.dtype), concepts, predicted, concept_logits
 
