@@ -76,7 +76,7 @@ def test_class_logits_are_the_bias_plus_the_concepts_contributions(family):
 
 @pytest.mark.parametrize(("build", "family"), CASES)
 def test_every_parameter_takes_part_in_training(build, family):
-    model = tiny.scrambled(build(family))
+    model = tiny.scrambled(build(family)).train()
     inputs = tiny.batch(model, padding_side="right")
     labels = torch.tensor([0, 1, 1]) if build is tiny.classifier else inputs["input_ids"]
     out = model(**inputs, labels=labels, concept_labels=torch.eye(3))
