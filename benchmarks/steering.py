@@ -20,7 +20,7 @@ from .common import interval, print_table
 from .judges import Fluency
 from .language_models import LanguageModels, language_parser
 from .steering_methods import Steer, Vectors, prompted, switched, unsteered
-from .steering_plot import Point, add_panel
+from .steering_plot import Point, add_panel, share_at
 from .steering_tasks import KINDS, ChatTask, TextTask
 
 OUR_FACTORS = (0.5, 1, 2)
@@ -158,13 +158,12 @@ class Comparison:
         rows = [[f"{name}, {key}", *cell.columns()] for name, cells in opposed.items() for key, cell in cells.items()]
         print_table(["from an opposed prompt", *header], rows)
         curves = {name: [cell.point for cell in cells.values()] for name, cells in opposed.items()}
-        # Between a method's settings and no steering, in log perplexity. Beyond them, its nearest setting stands.
         rows = []
         for name, points in (each for each in curves.items() if each[0] not in ("plain", "ours")):
             at = opposed[name][methods[name][1]].point
-            ours, theirs = (_interpolate(curves["plain"] + curve) for curve in (curves["ours"], points))
+            ours, theirs = curves["plain"] + curves["ours"], curves["plain"] + points
             own = opposed["ours"]["1 times"].point
-            pairs = (own.share, theirs(own.perplexity)), (ours(at.perplexity), at.share)
+            pairs = (own.share, share_at(theirs, own.perplexity)), (share_at(ours, at.perplexity), at.share)
             rows.append([name, *("{:.3f} against {:.3f}".format(*pair) for pair in pairs)])
         if rows:
             print_table(["ours against", "at our perplexity", "at theirs"], rows)
@@ -186,11 +185,6 @@ class Comparison:
                 request = f"{self.task.concepts[concepts[index]]} {'off' if kind == 'leading' else 'on'}"
                 rows.append([request, repr(self.task.shown(prompts[index])), repr(cell.texts[index])])
         print_table(["random samples of ours", "prompt", "sample"], rows)
-
-
-def _interpolate(points: list[Point]) -> Any:
-    perplexities, shares, _ = zip(*sorted(points), strict=True)
-    return lambda at: np.interp(math.log(at), np.log(perplexities), np.maximum.accumulate(shares))
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
@@ -18,6 +19,14 @@ class Point(NamedTuple):
     perplexity: float
     share: float
     distinct: float
+
+
+def share_at(curve: list[Point], perplexity: float) -> float:
+    """Interpolate a curve, given from weak to strong, in log perplexity. Beyond its ends, the nearest point stands."""
+    perplexities, shares, _ = zip(*curve, strict=True)
+    # A stronger setting earns nothing by a lower perplexity, which comes from loops.
+    costs = np.log(np.maximum.accumulate(perplexities))
+    return float(np.interp(math.log(perplexity), costs, np.maximum.accumulate(shares)))
 
 
 def add_panel(picture: Path, title: str, curves: dict[str, list[Point]]) -> None:
