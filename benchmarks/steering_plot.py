@@ -50,8 +50,10 @@ def draw(panels: dict[str, dict[str, list[Point]]]) -> Figure:
             fills = ["white" if each < LOOPING else COLOURS[name] for each in distinct]
             axes.scatter(perplexities, shares, facecolors=fills, edgecolors=COLOURS[name], zorder=3)
         axes.set_title(title, fontsize="medium")
+        lowest, highest = axes.get_xlim()
+        wide = highest > 10 * lowest
         axes.xaxis.set(
-            major_locator=LogLocator(subs=(1, 1.5, 2, 3, 5, 7)),
+            major_locator=LogLocator(subs=(1, 2, 3, 5) if wide else (1, 1.5, 2, 3, 5, 7)),
             major_formatter=ScalarFormatter(),
             minor_formatter=NullFormatter(),
         )
