@@ -34,10 +34,12 @@ def train(kind, mode, lora, resume=None):
     trainer.train(resume and str(root / name / resume))
     trainer.save_model()
     trainer.accelerator.wait_for_everyone()
-    weights = list(trainer.model.state_dict().values())
+    state = trainer.model.state_dict()
+    assert not any(isinstance(each, DTensor) for key, each in state.items() if "bottleneck" in key)
+    weights = [each for key, each in state.items() if "bottleneck" not in key]
     shards = sum(each.to_local().numel() for each in weights if isinstance(each, DTensor))
     whole = sum(each.numel() for each in weights)
-    assert 0.35 * whole < shards < 0.55 * whole if mode == "fsdp" else not shards
+    assert 0.45 * whole < shards < 0.55 * whole if mode == "fsdp" else not shards
 
 for kind in tiny.KINDS:
     for lora in (False, True):
