@@ -1,17 +1,24 @@
 """Every release's checkpoints still give their outputs, and its programs still run."""
 
 import json
+import math
+import shutil
 
 import pytest
+from datasets import Dataset
+from numpy.testing import assert_array_equal
 from transformers import AutoModel
 
 import cb_transformers as cbt
+from cb_transformers.data.concept_labels import label_sources, read_concept_labels
 
+from .processes import python
 from .released import FOLDER, interface, outputs
 
-RELEASES = sorted(path.parent for path in FOLDER.glob("*/outputs.json"))
+RELEASES = sorted(path.parent for path in FOLDER.glob("*/interface.json"))
 releases = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-CHECKPOINTS = [path for release in RELEASES for path in sorted(release.iterdir()) if path.is_dir()]
+CHECKPOINTS = sorted(path.parent for path in FOLDER.glob("*/*/*.safetensors"))
+VARIANTS = FOLDER / "0.1.0-variants"
 
 
 def breaks(promised, present):
@@ -54,8 +61,36 @@ def test_a_checkpoint_gives_the_outputs_that_it_gave(checkpoint, monkeypatch):
     model, info = AutoModel.from_pretrained(checkpoint, output_loading_info=True)
     assert not info["unexpected_keys"]
     assert expected["plain"] != expected["steered"]
+    if thresholds := expected.pop("thresholds", None):
+        assert model.bottleneck.thresholds.tolist() == pytest.approx(thresholds, abs=1e-4)
     logits = {name: pytest.approx(expected[name], abs=1e-3, rel=1e-4) for name in ("plain", "steered")}
     assert outputs(model) == expected | logits
+
+
+def test_a_folder_runs_its_own_code_without_the_package(tmp_path):
+    script = (
+        "import sys; sys.modules['cb_transformers'] = None\n"
+        "from transformers import AutoModel\n"
+        "model = AutoModel.from_pretrained(sys.argv[1], trust_remote_code=True)\n"
+        "batch = model.processing_class(['the ball and rain', 'soup'], padding=True, return_tensors='pt')\n"
+        "print(model(**batch).logits.flatten().tolist())"
+    )
+    logits = json.loads(python("-c", script, VARIANTS / "classifier-with-code", HF_MODULES_CACHE=str(tmp_path)))
+    expected = json.loads((VARIANTS / "outputs.json").read_text())["classifier-with-code"]["plain"]
+    assert logits == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_folder_saved_again_keeps_its_outputs_and_its_cards_figures(tmp_path):
+    folder = shutil.copytree(VARIANTS / "classifier-with-code", tmp_path / "model")
+    (model := AutoModel.from_pretrained(folder)).save_pretrained(folder)
+    assert outputs(AutoModel.from_pretrained(folder)) == outputs(model)
+    assert "From 24 validation rows." in (folder / "README.md").read_text()
+
+
+def test_scored_rows_keep_their_names_and_their_scorer(tmp_path):
+    data = Dataset.from_parquet(str(VARIANTS / "scored.parquet"), cache_dir=tmp_path)
+    assert_array_equal(read_concept_labels(data, ["b", "a"]), [[math.nan, 0.25], [0, 1]])
+    assert label_sources(data) == ["the entailment model m"]
 
 
 @releases

@@ -1,6 +1,7 @@
 """What releases have promised: checkpoints with their outputs, and the public names with their parameters.
 
 `python -m tests.released` adds a folder for the present version. Once that is released, its folder never changes.
+`0.1.0-variants` holds more of what that version saved: other settings, a folder with its code, and scored rows.
 """
 
 import inspect

@@ -1,0 +1,110 @@
+"""What the configs of all the models have in common."""
+
+from collections import Counter
+from typing import Any, Literal
+
+from transformers import PreTrainedConfig
+
+from .concept import MAX_CONCEPTS, Concept
+
+FORMAT_VERSION = 1
+
+
+class ConceptConfig(PreTrainedConfig):
+    """
+    Args:
+        concept_names: The concepts, in the order of the last dimension of `out.concepts`.
+        concept_descriptions: The descriptions of the concepts that have one, by name.
+        concept_classes: The classes under which a concept was listed, by name.
+        recipe: "default", or "published" for the bottleneck and the training of the model's paper.
+        concepts_supervised: False after training with `concept_loss_weight=0`, when the names mean nothing.
+        label_sources: Where the concept labels of its training came from, in words.
+        backbone_name: The Hub name or folder that `from_backbone` loaded.
+        measured: The figures for the model card, with a checksum of the bottleneck that they were measured on.
+        state_size: The width of what the backbone gives the bottleneck; by default its `hidden_size`.
+        format_version: The version of the saved format. A newer one than this code knows is refused.
+    """
+
+    # The field that holds the backbone's config.
+    backbone_key = "text_config"
+    keys_to_ignore_at_inference = [
+        "cache",
+        "hidden_states",
+        "attentions",
+        "concepts",
+        "predicted_concepts",
+        "text_concepts",
+        "concept_logits",
+        "loss_terms",
+    ]
+
+    concept_names: list[str] = ()  # type: ignore[assignment]  # a dataclass default must be immutable
+    concept_descriptions: dict[str, str] | None = None
+    concept_classes: dict[str, list[str]] | None = None
+    recipe: Literal["default", "published"] = "default"
+    concepts_supervised: bool = True
+    label_sources: list[str] | None = None
+    backbone_name: str | None = None
+    measured: dict[str, Any] | None = None
+    state_size: int | None = None
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"This checkpoint has format version {self.format_version}, and this code reads versions up to "
+                f"{FORMAT_VERSION}. Upgrade cb-transformers to open it."
+            )
+        if ".safetensors" not in kwargs.get("transformers_weights", ".safetensors"):
+            raise ValueError(
+                "This config names a file of weights that is not safetensors, and a pickle is never read."
+            )
+        if self.recipe not in ("default", "published"):
+            raise ValueError(f"`recipe` must be 'default' or 'published', got {self.recipe!r}.")
+        self.concept_names = list(self.concept_names)
+        if self.num_concepts > MAX_CONCEPTS:
+            raise ValueError(f"There are {self.num_concepts:,} concepts, and the limit is {MAX_CONCEPTS:,}.")
+        _refuse_repeats("concept", self.concept_names)
+        if isinstance(backbone := getattr(self, self.backbone_key), PreTrainedConfig):
+            # The parent would reset this on the object it was given, and a live backbone would lose its causal mask.
+            kwargs.setdefault("attn_implementation", backbone._attn_implementation)
+        super().__post_init__(**kwargs)
+        self.state_size = self.state_size or getattr(self, self.backbone_key).hidden_size
+
+    @property
+    def num_concepts(self) -> int:
+        return len(self.concept_names)
+
+    @property
+    def concepts(self) -> list[Concept]:
+        descriptions, classes = self.concept_descriptions or {}, self.concept_classes or {}
+        return [Concept(name, descriptions.get(name), tuple(classes.get(name, ()))) for name in self.concept_names]
+
+
+class ClassifierConfig(ConceptConfig):
+    """A classifier's classes are in `id2label`, as usual."""
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        super().__post_init__(**kwargs)
+        _refuse_repeats("label", list(self.id2label.values()))
+        if self.problem_type not in (None, "single_label_classification", "multi_label_classification"):
+            raise ValueError(
+                "`problem_type` must be 'single_label_classification' or 'multi_label_classification', "
+                f"got {self.problem_type!r}."
+            )
+        if self.num_labels < (1 if self.multi_label else 2):
+            raise ValueError(f"A classifier needs at least two labels, got {list(self.id2label.values())}.")
+
+    @property
+    def class_names(self) -> list[str]:
+        """In the order of the logits, which a loaded `id2label` need not have."""
+        return [self.id2label[index] for index in range(self.num_labels)]
+
+    @property
+    def multi_label(self) -> bool:
+        return self.problem_type == "multi_label_classification"
+
+
+def _refuse_repeats(kind: str, names: list[str]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"Each {kind} needs a name of its own, but {repeated[0]!r} is listed more than once.")

@@ -1,0 +1,126 @@
+"""Turns every form of `intervene=` into one tensor, the rule, and applies it.
+
+A rule has the shape `(batch, 2, concepts)`. It holds an offset and a slope, and a concept that the model reads as `p`
+becomes `offset + slope * p`:
+
+| request | offset | slope |
+| --- | --- | --- |
+| none | 0 | 1 |
+| a number | the number | 0 |
+| a classifier's "on" or "off" | 1 or 0 | 0 |
+| a language model's "on" | strength | 1 - strength |
+| its "off" | 0 | -strength |
+
+The last two are pushes that fade, to 1 once the text shows the concept and to 0 once it does not. Being one
+tensor, a rule is repeated by `generate` for beams and return sequences like any other input.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from .concept import concept_index
+
+RowIntervention = Mapping[str, float | str]
+Intervention = str | RowIntervention | Sequence[RowIntervention | None] | Tensor
+
+
+def apply_rule(concepts: Tensor, rule: Tensor | None) -> Tensor:
+    """Intervene on `concepts`, of shape `(batch, concepts)` or `(batch, tokens, concepts)`."""
+    if rule is None:
+        return concepts
+    offset, slope = (rule[:, :, None] if concepts.ndim == 3 else rule).to(concepts).unbind(1)
+    return torch.addcmul(offset, slope, concepts)
+
+
+def rule_from_values(values: Tensor) -> Tensor:
+    """The rule that sets each concept to its entry in `(batch, concepts)` values, and leaves NaN entries alone."""
+    untouched = values.isnan()
+    return torch.stack([values.masked_fill(untouched, 0), untouched.to(values.dtype)], dim=1)
+
+
+def build_rule(
+    intervene: Intervention,
+    batch_size: int,
+    *,
+    names: Sequence[str],
+    exclusive: bool,
+    switches: tuple[Tensor, Tensor],
+    kept: Tensor,
+) -> Tensor:
+    """Check `intervene` and return its rule.
+
+    Args:
+        names: The model's concepts.
+        exclusive: Whether turning a concept on sets the others to 0.
+        switches: The `(2, concepts)` rule of "on", and that of "off".
+        kept: 0 for each removed concept, and 1 for the others.
+    """
+    if isinstance(intervene, Tensor):
+        if intervene.ndim != 2 or intervene.shape[0] not in (1, batch_size) or intervene.shape[1] != len(names):
+            raise ValueError(
+                f"An `intervene` tensor must have the shape (batch, concepts) = ({batch_size}, {len(names)}), "
+                f"got {tuple(intervene.shape)}."
+            )
+        rule = rule_from_values(intervene.to(kept))
+    else:
+        parsed = [_parse_row(row, names, exclusive) for row in _rows(intervene, batch_size)]
+        rule = rule_from_values(torch.tensor([values for values, _ in parsed]).to(kept))
+        switched = torch.tensor([switched for _, switched in parsed], device=kept.device)[:, None]
+        rule = torch.where(switched > 0, switches[0], torch.where(switched < 0, switches[1], rule))
+    if not torch.compiler.is_compiling():
+        _check_values(rule[:, 0], names, kept)
+    return rule.expand(batch_size, -1, -1)
+
+
+def _rows(intervene: Intervention, batch_size: int) -> list[RowIntervention]:
+    if isinstance(intervene, str):
+        return [{intervene: "on"}]
+    if isinstance(intervene, Mapping):
+        return [intervene]
+    if not isinstance(intervene, Sequence):
+        raise TypeError(
+            "`intervene` must be a concept's name, a mapping from names to values, a list with a mapping or None "
+            f"per row, or a torch tensor; got {type(intervene).__name__}."
+        )
+    rows = []
+    for row in intervene:
+        if isinstance(row, str):
+            raise ValueError(
+                "A list of names in `intervene` is ambiguous. To turn several concepts on in every row, pass "
+                f"{{{row!r}: 'on', ...}}; to give each row its own, pass [{{{row!r}: 'on'}}, ...]."
+            )
+        if row is not None and not isinstance(row, Mapping):
+            raise TypeError(f"Each row of `intervene` must be a mapping or None, got {row!r}.")
+        rows.append(row or {})
+    if len(rows) != batch_size:
+        raise ValueError(f"`intervene` lists {len(rows)} rows, but the batch has {batch_size}.")
+    return rows
+
+
+def _parse_row(row: RowIntervention, names: Sequence[str], exclusive: bool) -> tuple[list[float], list[int]]:
+    """Return each concept's fixed value (NaN for none), and 1 where it is turned on, -1 where off, else 0."""
+    values, switched = [math.nan] * len(names), [0] * len(names)
+    for name, value in row.items():
+        index = concept_index(name, names)
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = value.item()
+        if isinstance(value, str) and value.lower() in ("on", "off"):
+            switched[index] = 1 if value.lower() == "on" else -1
+        elif isinstance(value, Real) and not math.isnan(value):
+            values[index] = float(value)
+        else:
+            raise ValueError(f"The value for the concept {name!r} must be a number, 'on' or 'off', got {value!r}.")
+    if exclusive and 1 in switched:
+        values = [0.0 if math.isnan(value) else value for value in values]
+    return values, switched
+
+
+def _check_values(offset: Tensor, names: Sequence[str], kept: Tensor) -> None:
+    for index in offset.isinf().any(0).nonzero()[:1]:
+        raise ValueError(f"The value for the concept {names[index]!r} must be finite.")
+    for index in ((offset != 0).any(0) & (kept == 0)).nonzero()[:1]:
+        raise ValueError(f"The concept {names[index]!r} was removed. Call `restore_concepts()` before turning it on.")
