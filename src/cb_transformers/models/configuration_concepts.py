@@ -82,10 +82,18 @@ class ConceptConfig(PreTrainedConfig):
 
 
 class ClassifierConfig(ConceptConfig):
-    """A classifier's classes are in `id2label`, as usual."""
+    """A classifier's classes are in `id2label`, as usual.
+
+    Args:
+        ordered_labels: Whether the user gave the order of the classes, so that a bare number may stand for one.
+    """
+
+    ordered_labels: bool | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
+        if self.ordered_labels is None:  # without classes in the concepts, the order can only be the user's
+            self.ordered_labels = not self.concept_classes
         _refuse_repeats("label", list(self.id2label.values()))
         if self.problem_type not in (None, "single_label_classification", "multi_label_classification"):
             raise ValueError(

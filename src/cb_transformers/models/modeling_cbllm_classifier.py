@@ -85,7 +85,7 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
         """
         parsed = parse_concepts(concepts)
         config_kwargs, loader_kwargs = cls._split_keywords(parsed, kwargs)
-        config_kwargs |= label_fields(labels, listed_classes(concepts, parsed))
+        config_kwargs = label_fields(labels, listed_classes(concepts, parsed)) | config_kwargs
         stock = load_backbone(backbone, AutoModel, loader_kwargs)
         encoder = text_model(stock)
         with trial_run(stock) as input_ids:

@@ -92,7 +92,7 @@ class VIRALForImageClassification(ConceptTaskModel):
         """
         parsed = parse_concepts(concepts)
         config_kwargs, loader_kwargs = cls._split_keywords(parsed, kwargs)
-        config_kwargs |= label_fields(labels, listed_classes(concepts, parsed))
+        config_kwargs = label_fields(labels, listed_classes(concepts, parsed)) | config_kwargs
         stock = load_backbone(backbone, AutoModel, loader_kwargs)
         tower, projection = vision_tower(stock)
         width = getattr(projection, "out_features", tower.config.hidden_size)

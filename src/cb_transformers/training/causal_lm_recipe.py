@@ -14,8 +14,9 @@ from ..models.intervention import rule_from_values
 from ..models.losses import known_targets
 from .arguments import CBTrainingArguments
 from .calibration import calibrate
+from .concept_targets import with_named_concepts
 from .eraser import fit_eraser, fit_standardisation
-from .language_rows import language_rows, with_named_concepts
+from .language_rows import language_rows
 from .reader import steady_reader
 from .recipe import OWN_LABELS
 from .rows import sample_rows, with_array
