@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from ...data.concept_labels import read_concept_labels
 from ...metrics import concept_auc
 from ...models.losses import known_targets
-from ...training.language_rows import with_named_concepts
+from ...training.concept_targets import with_named_concepts
 from ..language_reading import Batches, LanguageReading, token_losses
 from .figures import Audit, Estimate, perplexity, resampled, share
 from .probes import cross_fitted
