@@ -1,5 +1,6 @@
 """Folders and pictures as people keep them."""
 
+import io
 import re
 import shutil
 import struct
@@ -7,17 +8,23 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from datasets import Dataset
 from PIL import Image
 from torch.testing import assert_close
 
 import cb_transformers as cbt
+from cb_transformers.analysis.reading import as_pictures
 from cb_transformers.concepts.picture_embeddings import PictureEmbedder
 from cb_transformers.data.concept_labels import read_concept_labels
-from cb_transformers.data.pictures import Pictures
+from cb_transformers.data.pictures import Pictures, open_picture
 
 from . import tiny_vision as vision
+from .test_cli import run
+
+RAMP = np.linspace(0, 1, 1024).reshape(32, 32)
 
 
 def names(data):
@@ -55,6 +62,94 @@ def test_splits_above_the_classes_are_not_classes(tmp_path):
         cbt.load_pictures(tmp_path, split="validation")
 
 
+def lay_out(root, *folders):
+    for folder in folders:
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        vision.picture("sea").save(root / folder / "a.png")
+    return root
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        {"train": "train_set", "test": "test_set"},
+        {"train": "Training Data", "validation": "Validation Data"},
+        {"train": "train2017", "validation": "val2017", "test": "test2017"},
+        {"train": "trainset", "test": "TestImages"},
+        {"train": "seg_train/seg_train", "test": "seg_test/seg_test", "unlabeled": "seg_pred"},
+        {"train": "pets/myTrain/images", "test": "pets/final-test/images"},
+        {"train": "training", "validation": "validation", "test": "evaluation"},
+        {"train": "1_train", "validation": "2_eval", "test": "3_holdout"},
+    ],
+)
+def test_splits_are_known_under_their_usual_names(splits, tmp_path):
+    lay_out(tmp_path, *(f"{folder}/{label}" for folder in splits.values() for label in ("cat", "dog")))
+    for split, folder in splits.items():
+        data = cbt.load_pictures(tmp_path, split=split)
+        assert list(data["label"]) == ["cat", "dog"]
+        assert Pictures(data).paths() == [str(tmp_path / folder / label / "a.png") for label in ("cat", "dog")]
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["freight train", "passenger train"],
+        ["beaker", "test tube", "train"],
+        ["invalid", "valid"],
+        ["abbey", "train_station/outdoor", "train_station/platform"],
+        ["cat/images", "dog/images"],
+        ["cat/other", "cat/persian", "dog/other", "dog/pug"],
+    ],
+)
+def test_classes_are_not_taken_for_splits(folders, tmp_path):
+    assert list(cbt.load_pictures(lay_out(tmp_path, *folders))["label"]) == [name.split("/")[0] for name in folders]
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (["old/cat", "old/dog", "new/cat", "new/Dog"], "'new' and 'old' in .* hold the same folders, such as 'cat'"),
+        (["a/a/cat", "a/a/dog", "b/images/cat"], "hold the same folders"),
+        (["cat/train", "cat/test", "dog/train", "dog/test"], "hold the same folders"),
+        (["train/cat", "train/dog", "extra/cat", "extra/dog"], r"belong to none: \['extra'\]"),
+        (["train/steam", "train/diesel", "bus"], r"belong to none: \['bus'\]"),
+        (["train/cat", "test/cat", "."], r"belong to none: \['a.png'\]"),
+        (["train1/cat", "train2/cat"], "name the same split"),
+        (["cars_train", "cars_test"], "have no classes"),
+        (["cat", "dog", "."], r"1 of 3 pictures, such as .*a\.png, lie outside the class folders"),
+    ],
+)
+def test_a_layout_that_would_lose_or_mislabel_pictures_is_refused(folders, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        cbt.load_pictures(lay_out(tmp_path, *folders))
+
+
+def test_folders_that_link_to_each_other_are_read_once_through_each_link(tmp_path):
+    lay_out(tmp_path, "a", "b")
+    (tmp_path / "a" / "to").symlink_to(tmp_path / "b")
+    (tmp_path / "b" / "to").symlink_to(tmp_path / "a")
+    assert len(cbt.load_pictures(tmp_path, labelled=False)) == 4
+
+
+def test_every_picture_keeps_its_row_in_predict_and_an_unread_one_fails_it(tmp_path):
+    photos = lay_out(tmp_path / "photos", ".", "old/cat", "old/dog", "new/cat", "new/dog")
+    for name, kind in [("a.NEF", "TIFF"), ("b.NEF", "TIFF"), ("c.HEIC", "HEIF"), ("d.pgm", "PPM"), ("e", "JPEG")]:
+        vision.picture("sea").save(photos / name, kind)
+    (photos / "notes").write_text("no picture")
+    vision.classifier().save_pretrained(tmp_path / "model")
+    result = run("predict", tmp_path / "model", photos, code=1)
+    table = pd.read_csv(io.StringIO(result.stdout))
+    assert [Path(path).name for path in table["path"]] == ["a.png", "b.NEF", "c.HEIC", "d.pgm", "e", *["a.png"] * 4]
+    assert table["label"].isna().tolist() == [row == 1 for row in range(9)]
+    assert "b.NEF: its format is not read" in result.stderr
+
+
+def test_a_class_of_raw_files_stops_training_rather_than_vanish(photos):
+    (photos / "sea" / "sea0.png").rename(photos / "sea" / "sea0.dng")
+    with pytest.raises(ValueError, match=r"sea0\.dng: its format is not read"):
+        cbt.embed_pictures(vision.classifier(), cbt.load_pictures(photos))
+
+
 def test_a_class_may_be_called_train(photos):
     (photos / "sea").rename(photos / "train")
     assert list(cbt.load_pictures(photos)["label"]) == ["cherry", "lime", "train"]
@@ -80,11 +175,80 @@ def test_every_mode_opens_as_a_viewer_shows_it(tmp_path):
         assert np.abs(opened(tmp_path / name) - colour).max() <= 2, name
 
 
-def test_a_rotated_photograph_is_turned_upright(tmp_path):
-    upright, exif = vision.picture("sea"), Image.Exif()
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [
+        *(("float32", *span) for span in [(0, 1), (0, 255), (-1, 1), (0, 1e-6), (-3e38, 3e38), (280, 310)]),
+        *(("uint16", *span) for span in [(0, 255), (0, 1023), (0, 4095), (0, 65535), (30000, 30400)]),
+        *(("int32", *span) for span in [(0, 255), (-1024, 3071), (0, 2**24), (0, 2**31 - 1), (-900, -100)]),
+    ],
+)
+def test_a_deep_picture_shows_its_content_whatever_its_range(dtype, low, high, tmp_path):
+    picture = Image.fromarray((low + RAMP * (high - low)).astype(dtype))
+    picture.save(tmp_path / "deep.tif")
+    assert np.abs(opened(tmp_path / "deep.tif") - 255 * RAMP[..., None]).max() <= 2.5
+    assert (np.asarray(open_picture(picture)) == opened(tmp_path / "deep.tif")).all()
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("float32", 1), ("uint16", 4095), ("uint16", 65535)])
+def test_a_deep_picture_on_a_usual_scale_keeps_its_brightness(dtype, white):
+    gray = 0.3 + 0.4 * RAMP
+    shown = open_picture(Image.fromarray((gray * white).astype(dtype)))
+    assert np.abs(np.asarray(shown) - 255 * gray[..., None]).max() <= 1
+
+
+@pytest.mark.parametrize("stray", [np.nan, np.inf, -np.inf, 65535, -9999])
+def test_a_stray_value_does_not_blacken_the_rest(stray):
+    values = RAMP.astype("float32")
+    values[0, 0] = stray
+    shown = np.asarray(open_picture(Image.fromarray(values)))[..., 0]
+    assert np.abs(shown - 255 * RAMP)[1:].max() <= 1
+    assert shown[0, 0] == 255 * (stray > 0)
+
+
+def test_a_picture_without_a_number_is_refused():
+    with pytest.raises(ValueError, match="none of its pixels is a finite number"):
+        open_picture(Image.new("F", (4, 4), np.nan))
+
+
+def test_a_tiffs_unsigned_32_bits_do_not_wrap_round(tmp_path):
+    Image.fromarray((RAMP * (2**32 - 1)).astype("uint32").view("int32")).save(file := tmp_path / "deep.tif")
+    signed, unsigned = (struct.pack("<HHIH", 339, 3, 1, kind) for kind in (2, 1))
+    file.write_bytes(file.read_bytes().replace(signed, unsigned))
+    assert np.abs(opened(file) - 255 * RAMP[..., None]).max() <= 1
+
+
+@pytest.mark.parametrize(("white", "tolerance"), [(4095, 16), (65535, 1)])
+def test_twelve_bit_color_in_a_sixteen_bit_file_is_not_black(white, tolerance, tmp_path):
+    colors = np.stack([RAMP, RAMP.T, 1 - RAMP], -1)
+    rows = b"".join(b"\0" + row.tobytes() for row in (colors * white).astype(">u2"))
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", 32, 32, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND"]
+    body = b"".join(struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
+    (tmp_path / "deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + body)
+    assert np.abs(opened(tmp_path / "deep.png") - 255 * colors).max() <= tolerance
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tiff", "webp", "heic"])
+def test_a_rotated_photograph_is_upright_as_a_file_and_as_a_pillow_image(suffix, tmp_path):
+    upright, exif = Image.fromarray((255 * RAMP[:, :24]).astype("uint8")).convert("RGB"), Image.Exif()
     exif[0x0112] = 6
-    upright.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
-    assert (opened(tmp_path / "turned.png") == np.asarray(upright)).all()
+    upright.rotate(90, expand=True).save(file := tmp_path / f"turned.{suffix}", exif=exif.tobytes())
+    assert np.abs(opened(file) - np.asarray(upright)).mean() < 3
+
+    model, in_memory = vision.classifier(), Image.open(io.BytesIO(file.read_bytes()))
+    with Image.open(file) as picture:
+        inputs = pd.Series([file, picture, in_memory, in_memory.copy(), open_picture(picture)], index=list("abcde"))
+        assert all((np.asarray(as_pictures(inputs).open(row)) == opened(file)).all() for row in range(5))
+        assert cbt.explain(model, picture).score == cbt.explain(model, file).score
+        embeds = cbt.embed_pictures(model, Dataset.from_dict({"image": [picture, open_picture(in_memory)]}))
+    assert_close(embeds, cbt.embed_pictures(model, cbt.load_pictures(file, labelled=False)).expand(2, -1))
+
+
+def test_a_broken_pillow_image_gives_the_error_of_its_file(photos):
+    file = photos / "sea" / "sea0.png"
+    file.write_bytes(file.read_bytes()[:200])
+    with Image.open(file) as picture, pytest.raises(ValueError, match=r"Cannot read the picture .*sea0\.png"):
+        cbt.explain(vision.classifier(), picture)
 
 
 @pytest.mark.parametrize("family", ["clip", "siglip"])
@@ -102,6 +266,14 @@ def test_a_broken_picture_is_named(photos, kept):
     file.write_bytes(file.read_bytes()[:kept])
     with pytest.raises(ValueError, match=re.escape(str(file))):
         cbt.embed_pictures(vision.classifier(), cbt.load_pictures(photos))
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
+def test_a_cut_heic_file_is_named(share, tmp_path):
+    vision.picture("sea", size=(64, 64)).save(file := tmp_path / "sea.heic")
+    file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
+    with pytest.raises(ValueError, match=r"sea\.heic"):
+        open_picture(file)
 
 
 @pytest.mark.parametrize("side", [9000, 100_000])

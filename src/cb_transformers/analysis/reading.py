@@ -1,7 +1,7 @@
 """Running a classifier over many texts or pictures, up to its concepts."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..data.columns import read_texts
-from ..data.pictures import Pictures
+from ..data.pictures import Pictures, open_picture
 from ..data.tokens import choose_max_length, choose_tokenizer, encode_texts
 from ..models import CBLLMCausalLMConfig, CBLLMSequenceClassificationConfig, VIRALConfig
 from ..models.backbone import evaluating
@@ -114,13 +114,13 @@ def read_rows(model: PreTrainedModel, data: Dataset, column: str, tokenizer: Any
     return Reading(torch.cat(concepts), torch.cat(states), torch.cat(logits), [each for run in cut for each in run])
 
 
-def as_pictures(inputs: Sequence[Any]) -> Pictures:
+def as_pictures(inputs: Collection[Any]) -> Pictures:
     """From paths and Pillow images."""
     for row, each in enumerate(inputs):
         if not isinstance(each, str | os.PathLike | Image.Image):
             raise TypeError(f"Input {row} is a {type(each).__name__}, not a picture or the path of one.")
     # By its pixels, since a Pillow image may have been changed since its file was opened.
-    cells = [each.copy() if isinstance(each, Image.Image) else os.fspath(each) for each in inputs]
+    cells = [open_picture(each) if isinstance(each, Image.Image) else os.fspath(each) for each in inputs]
     return Pictures(Dataset.from_dict({"image": list(map(ImageFeature().encode_example, cells))}))
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ..models.concept import Concept
 from .attribute_names import awa_attribute, class_name, cub_attribute, sun_attribute
 from .concept_labels import with_concept_labels
-from .picture_folders import is_picture, picture_data, unpacked, visible_files
+from .picture_folders import picture_data, picture_files, unpacked
 
 TEST_SHARE = 0.2
 CUB_NOT_VISIBLE = 1
@@ -114,7 +114,7 @@ def _read_awa(root: Path, source: Path, seed: int) -> AttributeArchive:
     folders = list(_by_id(root / "classes.txt").values())
     paths, labels = list[Path](), list[int]()
     for label, folder in enumerate(folders):
-        paths += filter(is_picture, visible_files(_first_existing(root / "JPEGImages" / folder)))
+        paths += picture_files(_first_existing(root / "JPEGImages" / folder))
         labels += [label] * (len(paths) - len(labels))
     return _archive(paths, labels, folders, _drawn_for_test(paths, labels, seed), *awa_tables(root), None)
 

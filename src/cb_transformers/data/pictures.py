@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO
@@ -9,28 +10,37 @@ from typing import BinaryIO
 import numpy as np
 from datasets import Dataset
 from datasets import Image as ImageFeature
-from PIL import Image, ImageOps
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps
+from pillow_heif import register_heif_opener
 from tqdm.auto import tqdm
 
 from .columns import require_dataset
 
+register_heif_opener()
+
 MAX_PIXELS = 80_000_000
-PICTURE_SUFFIXES = (
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpe",
-    ".jpeg",
-    ".jpg",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-)
 # Pillow goes by the content, and would hand an EPS file to Ghostscript.
-FORMATS = ("JPEG", "PNG", "AVIF", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+FORMATS = ("JPEG", "PNG", "AVIF", "HEIF", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+PICTURE_SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jpe", ".jpeg", ".jpg"),
+    *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
+)
+UNREADABLE_SUFFIXES = (
+    *(".arw", ".cr2", ".cr3", ".crw", ".dng", ".nef", ".nrw", ".orf", ".pef", ".raf", ".rw2", ".srw"),
+    *(".dcm", ".eps", ".exr", ".fits", ".j2k", ".jp2", ".jxl", ".pcx", ".psd", ".svg", ".tga", ".xcf"),
+)
+# The values that stand for white in pictures of more than 8 bits.
+WHITES = (1, 2**8 - 1, 2**12 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)
+
+
+def open_picture(source: str | os.PathLike | Image.Image) -> Image.Image:
+    """A file or a Pillow image as a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
+    if isinstance(source, Image.Image):
+        with _errors_naming(getattr(source, "filename", None) or f"of {source.width} by {source.height} pixels"):
+            return _as_shown(source)
+    with _reading(os.fspath(source), None) as (_, picture):
+        return _decoded(picture)
 
 
 def holds_pictures(data: Dataset, column: str) -> bool:
@@ -60,7 +70,7 @@ class Pictures:
         """A hash of each file's content. It reads the headers too, to find most bad files before any slow work."""
         digests = []
         for row in tqdm(range(len(self)) if rows is None else rows, desc="Checking pictures", delay=2, leave=False):
-            with self._reading(row) as (file, _):
+            with _reading(*self._source(row)) as (file, _):
                 file.seek(0)
                 digests.append(hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[call-overload]
         return digests
@@ -73,14 +83,9 @@ class Pictures:
         return digests, lambda digest: self.open(row_of[digest])
 
     def open(self, row: int) -> Image.Image:
-        """The picture as a viewer shows it: upright, in RGB, and on white where it is transparent."""
-        with self._reading(row) as (_, stored):
-            picture = ImageOps.exif_transpose(stored)
-            if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
-                picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
-            if picture.has_transparency_data:
-                picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-            return picture.convert("RGB")
+        """As `open_picture` gives it."""
+        with _reading(*self._source(row)) as (_, picture):
+            return _decoded(picture)
 
     def _cell(self, row: int) -> tuple[str | None, bytes | None]:
         cell = self._rows[row][self._column][0].as_py()
@@ -90,20 +95,74 @@ class Pictures:
             return cell.get("path"), cell.get("bytes")
         raise ValueError(f"Row {row} of the column {self._column!r} holds {cell!r:.80}, which is not a picture.")
 
-    @contextmanager
-    def _reading(self, row: int) -> Iterator[tuple[BinaryIO, Image.Image]]:
+    def _source(self, row: int) -> tuple[str, bytes | None]:
         path, content = self._cell(row)
-        name = path if content is None else f"in row {row} of the column {self._column!r}"
-        too_large = f"The picture {name} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down."
-        try:
-            with open(str(path), "rb") if content is None else io.BytesIO(content) as file:
-                picture = Image.open(file, formats=FORMATS)
-                if picture.width * picture.height > MAX_PIXELS:
-                    raise Image.DecompressionBombError
-                yield file, picture
-        except Image.DecompressionBombError as error:
-            raise ValueError(too_large) from error
-        except Image.UnidentifiedImageError as error:
-            raise ValueError(f"The picture {name} is broken, or none of {', '.join(FORMATS)}.") from error
-        except (OSError, SyntaxError, ValueError) as error:
-            raise ValueError(f"Cannot read the picture {name}: {error}.") from error
+        return str(path) if content is None else f"in row {row} of the column {self._column!r}", content
+
+
+@contextmanager
+def _reading(name: str, content: bytes | None) -> Iterator[tuple[BinaryIO, Image.Image]]:
+    """Without `content`, `name` is a path."""
+    with _errors_naming(name), open(name, "rb") if content is None else io.BytesIO(content) as file:
+        # Many RAW files are TIFFs, of which Pillow would read the thumbnail.
+        if name.lower().endswith(UNREADABLE_SUFFIXES):
+            raise ValueError("its format is not read. Save it as JPEG or PNG")
+        picture = Image.open(file, formats=FORMATS)
+        _check_size(picture)
+        yield file, picture
+
+
+@contextmanager
+def _errors_naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError as error:
+        limit = f"the limit of {MAX_PIXELS:,} pixels"
+        raise ValueError(f"The picture {name} has more than {limit}. Scale it down.") from error
+    except Image.UnidentifiedImageError as error:
+        raise ValueError(f"The picture {name} is broken, or none of {', '.join(FORMATS)}.") from error
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
+        raise ValueError(f"Cannot read the picture {name}: {error}.") from error
+
+
+def _check_size(picture: Image.Image) -> None:
+    if picture.width * picture.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+
+
+def _decoded(picture: Image.Image) -> Image.Image:
+    # Of 16-bit color Pillow keeps the upper 8 bits, and says so only before it decodes.
+    is_deep_color = "RGB;16" in str(getattr(picture, "tile", ""))
+    shown = _as_shown(picture)
+    return _in_eight_bits(np.asarray(shown, np.uint16) * 257) if is_deep_color else shown
+
+
+def _as_shown(stored: Image.Image) -> Image.Image:
+    _check_size(stored)
+    picture = ImageOps.exif_transpose(stored)
+    if picture.mode.startswith(("I", "F")):
+        values, tags = np.asarray(picture), getattr(stored, "tag_v2", None)
+        # Pillow reads a TIFF's unsigned 32 bits as signed.
+        is_unsigned = picture.mode == "I" and tags and tags.get(ExifTags.Base.SampleFormat, (1,)) == (1,)
+        picture = _in_eight_bits(values.view(np.uint32) if is_unsigned else values)
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    picture = picture.convert("RGB")
+    picture.info = {}  # a file's comments would go on into a report's thumbnails
+    return picture
+
+
+def _in_eight_bits(values: NDArray) -> Image.Image:
+    """On the scale of the first white that holds the values, or stretched if they fill under a quarter of it."""
+    known = values[np.isfinite(values)]
+    if not known.size:
+        raise ValueError("none of its pixels is a finite number")
+    # A hot pixel, or a number that stands for "no data", must not set the scale.
+    low, high = map(float, np.quantile(known, [0.005, 0.995], method="nearest"))
+    if low == high:
+        low, high = float(known.min()), float(known.max())
+    white = next((white for white in WHITES if high <= white), high)
+    if low == high or (low >= 0 and high - low >= white / 4):
+        low, high = 0, white
+    scaled = (values.astype(np.float64).clip(low, high) - low) * (255 / (high - low))
+    return Image.fromarray(np.nan_to_num(scaled).round().astype(np.uint8))
