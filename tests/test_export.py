@@ -1,6 +1,8 @@
 """ONNX and `torch.compile`."""
 
 import json
+import resource
+from contextlib import contextmanager
 
 import numpy as np
 import onnxruntime
@@ -53,6 +55,47 @@ def test_onnx_runtime_gives_the_models_logits_and_concepts(build, batch, tmp_pat
 def test_what_cannot_be_exported_is_refused(build, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         cbt.export_onnx(build(), tmp_path / "model.onnx")
+
+
+@contextmanager
+def full_disk():
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_full_disk_leaves_the_old_page(tmp_path):
+    explanation = cbt.explain(vision.classifier(), vision.picture("sea"))
+    (page := tmp_path / "page.html").write_text("old")
+    with pytest.raises(OSError, match=r"Cannot write .*page\.html"), full_disk():
+        explanation.save_html(page)
+    assert (list(tmp_path.iterdir()), page.read_text()) == ([page], "old")
+
+
+def test_a_full_disk_leaves_the_old_graph_and_a_large_one_comes_with_its_weights(tmp_path, monkeypatch):
+    model, save = vision.classifier("clip"), torch.onnx.ONNXProgram.save
+    (graph := tmp_path / "model.onnx").write_text("old")
+
+    def on_a_full_disk(program, path):
+        monkeypatch.setattr(torch.onnx, "export", lambda *args, **kwargs: program)  # tracing again takes seconds
+        with full_disk():
+            save(program, path)
+
+    monkeypatch.setattr(torch.onnx.ONNXProgram, "save", on_a_full_disk)
+    with pytest.raises(OSError, match=r"Cannot write .*model\.onnx"):
+        cbt.export_onnx(model, graph)
+    assert (list(tmp_path.iterdir()), graph.read_text()) == ([graph], "old")
+
+    monkeypatch.setattr(torch.onnx.ONNXProgram, "save", lambda *args: save(*args, external_data=True))
+    cbt.export_onnx(model, graph)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
+    batch = vision.batch(model)
+    feed = {"pixel_values": batch["pixel_values"].numpy(), "intervene": np.full((3, 6), np.nan, np.float32)}
+    [logits] = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"]).run(["logits"], feed)
+    np.testing.assert_allclose(logits, model.eval()(**batch).logits.detach(), atol=1e-4)
 
 
 @pytest.fixture

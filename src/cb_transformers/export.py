@@ -2,7 +2,9 @@
 
 import json
 import os
+import tempfile
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -65,7 +67,20 @@ def export_onnx(model: PreTrainedModel, path: str | os.PathLike) -> None:
     program.model.metadata_props.update({key: json.dumps(value) for key, value in facts.items()})
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
-    program.save(path)
+    _save_whole(program, Path(path).resolve())
+
+
+def _save_whole(program: Any, target: Path) -> None:
+    """A large model's weights go into a second file, so `write_whole` does not serve."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".cb_writing", dir=target.parent) as folder:
+            program.save(graph := Path(folder, target.name))
+            for weights in set(Path(folder).iterdir()) - {graph}:
+                target.unlink(missing_ok=True)  # the old graph must never meet the new weights
+                weights.replace(target.with_name(weights.name))
+            graph.replace(target)
+    except OSError as error:
+        raise type(error)(f"Cannot write {target}: {error.strerror or error}") from error
 
 
 def _example(model: PreTrainedModel) -> dict[str, Tensor]:

@@ -10,12 +10,12 @@ import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import jinja2
 from PIL import Image
 
+from ..files import write_whole
 from ..models.printable import printable
 
 WIDTH = 110
@@ -164,7 +164,7 @@ class Showable:
         return as_html(self.blocks(), self.title)
 
     def save_html(self, path: str | os.PathLike) -> None:
-        Path(path).write_text(self.to_html(), encoding="utf-8", errors="replace")
+        write_whole(path, self.to_html().encode(errors="replace"))
 
 
 def as_html(blocks: Sequence[Block], title: str | None = None) -> str:
