@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import cb_transformers as cbt
+from cb_transformers.app_guard import PASSWORD_VARIABLE, USER
 
 from . import tiny
 from . import tiny_vision as vision
@@ -15,6 +16,7 @@ from . import tiny_vision as vision
 pytestmark = pytest.mark.slow
 
 NASTY = "<img src=x onerror=document.title=1> ${document.title=1} {{7*7}} $x$"
+PASSWORD = "open sesame"
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -30,7 +32,8 @@ def browser():
 @pytest.fixture
 def page(browser, request):
     """It fails its test if it ran users' markup, or asked another host for anything."""
-    page, foreign = browser.new_page(viewport={"width": 1200, "height": 700}), []
+    login = {"username": USER, "password": PASSWORD}
+    page, foreign = browser.new_page(viewport={"width": 1200, "height": 700}, http_credentials=login), []
 
     def route(route):
         if urlsplit(route.request.url).hostname in (None, "127.0.0.1"):
@@ -84,7 +87,8 @@ def test_moving_a_concept_changes_the_answer_for_a_text(page):
         assert NASTY in page.get_by_role("option").first.inner_text()
 
 
-def test_an_uploaded_picture_is_explained(page, tmp_path):
+def test_an_uploaded_picture_is_explained_behind_a_login(page, tmp_path, monkeypatch):
+    monkeypatch.setenv(PASSWORD_VARIABLE, PASSWORD)
     model = tiny.scrambled(vision.classifier())
     vision.picture("sea", size=(200, 160)).save(file := tmp_path / "sea.png")
     with opened(page, model) as answer:

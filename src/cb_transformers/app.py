@@ -1,5 +1,11 @@
 """The browser app. Users' text reaches the page only in text fields, or escaped by `analysis.pages`."""
 
+import atexit
+import os
+import secrets
+import shutil
+import sys
+import tempfile
 from collections.abc import Iterator
 from heapq import nlargest
 from typing import Any
@@ -11,19 +17,26 @@ from transformers import PreTrainedModel
 from .analysis.decisions import Explanation
 from .analysis.explaining import explain
 from .analysis.pages import Paragraph, as_html
-from .analysis.reading import as_pictures, read_embeddings, read_text_runs, reads_pictures, writes_text
+from .analysis.reading import read_embeddings, read_text_runs, reads_pictures, writes_text
 from .analysis.streaming import prompt_tokens, stream
+from .app_guard import PASSWORD_VARIABLE, USER, Guard, is_loopback
 from .concepts.picture_embeddings import PictureEmbedder
+from .data.pictures import open_picture
 from .models.printable import printable
 
 SHOWN_CONCEPTS = 8
 MAX_UPLOAD = "50mb"
-# Gradio's page would otherwise fetch fonts and a script from other hosts.
-POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'"
 
 
 def launch(model: PreTrainedModel, host: str, port: int | None, share: bool, **settings: Any) -> Any:
-    """Each setting that Gradio would take from the environment, to share more, is spelt out."""
+    """Off loopback, or with `share`, every route asks for a password. It is printed, unless the user set it."""
+    password = os.environ.get(PASSWORD_VARIABLE)
+    if password:
+        print(f"Log in as {USER}, with the password in {PASSWORD_VARIABLE}.", file=sys.stderr)
+    elif share or not is_loopback(host):
+        password = secrets.token_urlsafe(16)
+        print(f"Log in as {USER}, with the password {password}", file=sys.stderr)
+    _isolate_gradio()
     with gr.Blocks(title="Concepts", analytics_enabled=False, delete_cache=(3600, 3600)) as page:
         (_writer if writes_text(model) else _classifier)(model)
     return page.launch(
@@ -33,25 +46,22 @@ def launch(model: PreTrainedModel, host: str, port: int | None, share: bool, **s
         ssr_mode=False,
         mcp_server=False,
         enable_monitoring=False,
+        run_history=False,
         max_file_size=MAX_UPLOAD,
         footer_links=[],
         theme=gr.themes.Base(font=["system-ui", "sans-serif"], font_mono=["monospace"]),
-        app_kwargs={"middleware": [Middleware(_OwnHostOnly)]},
+        app_kwargs={"middleware": [Middleware(Guard, password)]},
         **settings,
     )
 
 
-class _OwnHostOnly:
-    def __init__(self, app: Any) -> None:
-        self.app = app
-
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        async def send_with_policy(message: Any) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), (b"content-security-policy", POLICY.encode())]
-            await send(message)
-
-        await self.app(scope, receive, send_with_policy)
+def _isolate_gradio() -> None:
+    # Some, which were set for other apps, serve more files or open more ports, and no argument overrides them.
+    for name in [name for name in os.environ if name.startswith("GRADIO_") and name != "GRADIO_ROOT_PATH"]:
+        del os.environ[name]
+    # By default uploads lie in a folder that all users can read, and that every Gradio app serves.
+    os.environ["GRADIO_TEMP_DIR"] = uploads = tempfile.mkdtemp(prefix="cb_uploads")
+    atexit.register(shutil.rmtree, uploads, ignore_errors=True)
 
 
 def _choices(model: PreTrainedModel) -> list[tuple[str, int]]:
@@ -120,7 +130,7 @@ def _activations(model: PreTrainedModel, given: Any) -> dict[str, float]:
     """Of all concepts, and not only of those that count for the answer."""
     if reads_pictures(model):
         embedder = PictureEmbedder.of(model)
-        reading = read_embeddings(model, embedder.compute([embedder.pixels(as_pictures([given]).open(0))]))
+        reading = read_embeddings(model, embedder.compute([embedder.pixels(open_picture(given))]))
     else:
         reading = next(read_text_runs(model, [given]))
     return dict(zip(model.config.concept_names, reading.concepts[0].tolist(), strict=True))
