@@ -1,41 +1,21 @@
 """The stock pipelines, with `intervene`."""
 
-from collections.abc import Mapping
+import os
 from typing import Any
 
 import transformers
-from transformers import ImageClassificationPipeline, Pipeline, TextClassificationPipeline, TextGenerationPipeline
+from transformers import ImageClassificationPipeline, Pipeline, TextGenerationPipeline
 
+from ..models.classifier_pipelines import ClassifierPipeline, ConceptTextClassificationPipeline, InterveningPipeline
+from ..models.tokenization import HUB_KEYWORDS
 from .reading import concept_model
 
 
-class _Intervening(Pipeline):
-    def _sanitize_parameters(self, intervene: Any = None, **kwargs: Any) -> tuple[dict[str, Any], ...]:
-        preprocess, forward, postprocess = super()._sanitize_parameters(**kwargs)
-        if intervene is None:
-            return preprocess, forward, postprocess
-        if not isinstance(intervene, str | Mapping):
-            raise ValueError(
-                "A pipeline makes batches of its own, so `intervene` must be a name or one mapping for all inputs, "
-                f"got a {type(intervene).__name__}. For one per row, call the model or `cbt.explain`."
-            )
-        return preprocess, forward | {"intervene": intervene}, postprocess
+class ConceptImageClassificationPipeline(ClassifierPipeline, ImageClassificationPipeline):
+    """The stock class refuses `intervene`."""
 
 
-class ConceptTextClassificationPipeline(_Intervening, TextClassificationPipeline):
-    def preprocess(self, inputs: Any, **tokenizer_kwargs: Any) -> Any:
-        return super().preprocess(inputs, **({"truncation": True} | tokenizer_kwargs))
-
-    def _forward(self, model_inputs: Any, intervene: Any = None) -> Any:
-        return self.model(**model_inputs, intervene=intervene)
-
-
-class ConceptImageClassificationPipeline(_Intervening, ImageClassificationPipeline):
-    def _forward(self, model_inputs: Any, intervene: Any = None) -> Any:
-        return self.model(**model_inputs, intervene=intervene)
-
-
-class ConceptTextGenerationPipeline(_Intervening, TextGenerationPipeline):
+class ConceptTextGenerationPipeline(InterveningPipeline, TextGenerationPipeline):
     """The stock class passes `intervene` on, but would hand a list of rows to each of its batches."""
 
 
@@ -44,27 +24,36 @@ PIPELINES = {
     "image-classification": ("AutoModelForImageClassification", ConceptImageClassificationPipeline),
     "text-generation": ("AutoModelForCausalLM", ConceptTextGenerationPipeline),
 }
-LOADER_KEYWORDS = ("revision", "token", "device_map", "dtype")
+LOADER_KEYWORDS = (*HUB_KEYWORDS, "config", "device_map", "dtype", "torch_dtype")
+PROCESSOR_KEYWORDS = ("tokenizer", "image_processor", "feature_extractor", "video_processor", "processor", "use_fast")
 
 
-def pipeline(task: str | None = None, model: Any = None, **kwargs: Any) -> Pipeline:
+def pipeline(task: Any = None, model: Any = None, **kwargs: Any) -> Pipeline:
     """`transformers.pipeline` for a concept bottleneck model. It takes `intervene`, here or with each call.
 
     Args:
         task: "text-classification", "image-classification" or "text-generation"; by default the model's.
-        model: A folder, a Hub name or a loaded model.
+        model: A folder, a Hub name or a loaded model. A loaded one may stand first, in the place of `task`.
     """
+    if model is None and not isinstance(task, str):
+        task, model = None, task
     if model is None:
         raise ValueError("Pass `model`: there is no default concept bottleneck model.")
-    if not isinstance(model, transformers.PreTrainedModel) and not hasattr(model, "peft_config"):
+    kwargs.pop("trust_remote_code", None)  # the installed classes serve
+    if isinstance(model, str | os.PathLike):
         loading = {name: kwargs.pop(name) for name in LOADER_KEYWORDS if name in kwargs}
-        kwargs.pop("trust_remote_code", None)  # the installed classes serve
-        model = transformers.AutoModel.from_pretrained(
-            model, trust_remote_code=False, **loading, **kwargs.pop("model_kwargs", {})
-        )
+        loading |= kwargs.pop("model_kwargs", None) or {}
+        model = transformers.AutoModel.from_pretrained(model, trust_remote_code=False, **loading)
+        if loading.get("device_map") is not None and not getattr(model, "hf_device_map", None):
+            kwargs.setdefault("device", model.device)  # or the pipeline would move it to the first GPU
     model = concept_model(model, "pipeline")
     own = next(name for name, (auto_class, _) in PIPELINES.items() if auto_class == model.task_auto_class)
     if task not in (None, own) and (task, own) != ("sentiment-analysis", "text-classification"):
         raise ValueError(f"The task of a {type(model).__name__} is {own!r}, not {task!r}.")
-    kwargs.setdefault("image_processor" if own == "image-classification" else "tokenizer", model.processing_class)
+    processor = "image_processor" if own == "image-classification" else "tokenizer"
+    # `transformers.pipeline` would take these, and do nothing with them.
+    idle = {*LOADER_KEYWORDS, "model_kwargs", *PROCESSOR_KEYWORDS} - {processor}
+    if given := [name for name, value in kwargs.items() if name in idle and value is not None]:
+        raise TypeError(f"`{given[0]}` does not apply to the pipeline of a loaded {type(model).__name__}.")
+    kwargs.setdefault(processor, model.processing_class)
     return transformers.pipeline(own, model, pipeline_class=PIPELINES[own][1], **kwargs)

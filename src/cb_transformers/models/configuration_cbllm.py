@@ -5,6 +5,7 @@ from typing import Any
 from transformers import AutoConfig
 from transformers.configuration_utils import SubConfigSpec
 
+from .classifier_pipelines import register_text_pipeline
 from .configuration_concepts import ClassifierConfig, ConceptConfig
 
 
@@ -46,6 +47,10 @@ class CBLLMSequenceClassificationConfig(CBLLMConfig, ClassifierConfig):
     def tokens_read(self, window: int) -> int:
         """The length at which a text is cut, if a window holds `window` tokens."""
         return window + (self.max_windows - 1) * (window - sum(self.window_frame or ()))
+
+
+# Here, since `transformers.pipeline` loads the config, also as remote code, before it chooses its class.
+register_text_pipeline(CBLLMSequenceClassificationConfig.model_type)
 
 
 class CBLLMCausalLMConfig(CBLLMConfig):
