@@ -9,10 +9,12 @@ from peft import LoraConfig
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import cb_transformers as cbt
-from cb_transformers.data.chats import as_conversation, encode_conversation
-from cb_transformers.training.language_rows import token_windows
+from cb_transformers.data.chats import as_conversation
+from cb_transformers.data.replies import encode_conversation
+from cb_transformers.training.language_rows import language_rows, token_windows
 
 from . import tiny
+from . import tiny_tokenizers as real
 
 
 def turn(role, content):
@@ -54,7 +56,7 @@ def test_a_real_template_gives_every_reply_even_one_that_repeats_the_question():
     messages = [turn("user", "Hi"), turn("assistant", "Hi"), turn("user", "user"), turn("assistant", "assistant 🙂")]
     ids, learned = encode_conversation(tokenizer, as_conversation(messages))
     assert ids == tokenizer.apply_chat_template(messages, return_dict=False)
-    assert tokenizer.decode(torch.tensor(ids)[learned]) == "Hi<|im_end|>assistant 🙂<|im_end|>"
+    assert tokenizer.decode(torch.tensor(ids)[learned]) == "Hi<|im_end|>\nassistant 🙂<|im_end|>\n"
 
 
 @pytest.mark.parametrize(
@@ -102,6 +104,13 @@ def test_a_long_text_trains_whole_with_its_labels_in_every_part(tmp_path, warnin
     assert sum(row.count(tiny.VOCABULARY.index("soup")) for row in rows["input_ids"]) == 150
     assert "were cut" not in warnings_logged.text
     assert trainer.train().training_loss > 0
+
+
+@pytest.mark.parametrize("row", [{"text": "a b"}, {"prompt": "a", "completion": " b"}])
+def test_a_tokenizer_written_in_python_opens_a_row_as_it_does_a_prompt(row):
+    tokenizer = real.language_model(real.TOKENIZERS["byt5"]()).processing_class
+    rows, _ = language_rows(Dataset.from_list([row]), tokenizer, "text", 64, split=False)
+    assert tokenizer.decode(rows[0]["input_ids"]) == "</s>a b</s>"
 
 
 def test_scoring_reads_the_replies_alone(encoder):

@@ -5,6 +5,7 @@ from functools import cache
 from itertools import combinations, product
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -16,6 +17,7 @@ from cb_transformers.analysis import words
 from cb_transformers.analysis.flips import make_win, overturn
 
 from . import tiny
+from . import tiny_tokenizers as real
 from . import tiny_vision as vision
 
 LABELS = ["a", "b", "c"]
@@ -104,6 +106,73 @@ def test_words_add_up_to_what_the_text_adds_to_a_concepts_logit(monkeypatch):
     assert [text[word.start : word.end] for word in scored] == text.split()
     assert sum(word.score for word in scored) == pytest.approx(whole - blank, abs=0.01)
     assert all(weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "expected"),
+    [
+        *((kind, "the soup  was cold", "the|soup|was|cold") for kind in real.TOKENIZERS),
+        ("llama", "汤很好喝, so\ngood", "汤|很|好喝|,|so|good"),
+        ("gpt2", "汤很好 नमस्ते", "汤|很|好|नमस्ते"),
+        ("byt5", "汤很好a", "汤|很|好|a"),
+    ],
+)
+def test_words_are_words_with_any_tokenizer(kind, text, expected):
+    model = real.classifier(real.TOKENIZERS[kind]())
+    [scored] = words.word_scores(model, model.processing_class, text, [0])
+    assert [word.text for word in scored] == [text[word.start : word.end] for word in scored] == expected.split("|")
+    assert all(word.score for word in scored)
+
+
+@pytest.mark.parametrize("kind", ["gemma", "phobert"])
+@pytest.mark.parametrize(("side", "read"), [("right", "ab c"), ("left", "e fg")])
+def test_the_words_of_a_text_that_was_cut_are_those_that_were_read(kind, side, read):
+    model = real.classifier(real.TOKENIZERS[kind]())
+    tokenizer = model.processing_class
+    tokenizer.truncation_side, model.config.max_seq_length = side, len(tokenizer(read)["input_ids"])
+    [cut], [alone] = (words.word_scores(model, tokenizer, text, [0]) for text in ("ab c d e fg", read))
+    assert [(word.text, word.score) for word in cut] == [(word.text, word.score) for word in alone]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "byt5"])
+def test_a_character_of_several_tokens_is_shown_with_all_their_pushes(kind):
+    explanation = cbt.explain(real.language_model(real.TOKENIZERS[kind]()), "汤\n")
+    assert [token.text for token in explanation.tokens][-4:] == ["", "", "汤", "\n"]
+    for index, token in enumerate(explanation.tokens):
+        token.pushes["sky"] = float(index >= len(explanation.tokens) - 4)
+    assert r"汤 +3.00, '\n' +1.00" in str(explanation)
+
+
+def test_top_tokens_are_never_blank():
+    tokens = cbt.explain_model(real.language_model(real.sentencepiece())).tokens["sky"]
+    assert len(tokens) == 10
+    assert any(token.startswith("<0x") for token in tokens)
+    assert all(token.strip(" \ufffd") for token in tokens)
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_any_column_of_texts_is_explained_in_order(kind):
+    model = tiny.scrambled(tiny.KINDS[kind][0]())
+    expected = cbt.explain(model, tiny.TEXTS)
+    for column in (pd.Series(tiny.TEXTS, index=[2, 0, 7]), np.array(tiny.TEXTS), tuple(tiny.TEXTS)):
+        assert cbt.explain(model, column) == expected
+    with pytest.raises(ValueError, match="Row 0 of `inputs`"):
+        cbt.explain(model, pd.DataFrame({"text": tiny.TEXTS}))
+    with pytest.raises(ValueError, match="not UTF-8"):
+        cbt.explain(model, "caf\udce9")
+    with pytest.raises(TypeError, match="`intervention`"):
+        cbt.explain(model, "soup", intervention="sky")
+
+
+def test_a_series_of_conversations_is_explained():
+    model, data = tiny.scrambled(tiny.chat_model()), tiny.chat_data(2)
+    assert cbt.explain(model, data.to_pandas()["messages"]) == cbt.explain(model, data)
+
+
+@pytest.mark.parametrize("inputs", [[tiny.END, 5, 6], [{"role": "assistant", "content": "soup"}]])
+def test_a_prompt_that_does_not_belong_to_the_inputs_is_refused(inputs):
+    with pytest.raises(ValueError, match="`prompt`"):
+        cbt.explain(tiny.chat_model(), inputs, prompt="rain")
 
 
 def test_a_trained_model_points_at_the_word_of_its_concept(tmp_path):

@@ -47,6 +47,7 @@ def test_json_lines_hold_the_same_text_with_its_concepts(folder):
 
 def test_generate_and_predict_refuse_what_they_cannot_do(folder):
     assert "closest names are 'sky'" in run("generate", folder / "model", "--intervene", "skye", code=1).stderr
+    assert "not UTF-8" in run("generate", folder / "model", "caf\udce9", code=1).stderr
     assert "not a concept bottleneck language model" in run("generate", folder / "backbone", code=1).stderr
     assert "not a concept bottleneck classifier" in run("predict", folder / "model", "--text", "a", code=1).stderr
     assert "--balance does not apply" in train(folder, folder / "rows.csv", folder / "x", "--balance", code=1).stderr

@@ -1,6 +1,7 @@
 """`cbt.stream`, and detection in the forward pass."""
 
 import threading
+from itertools import chain
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import cb_transformers as cbt
 
 from . import tiny
+from . import tiny_tokenizers as real
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +44,37 @@ def test_a_character_of_several_tokens_comes_whole():
         prefix_allowed_tokens_fn=lambda _, ids: [script[len(ids) - 1]],
     )
     assert [(step.text, step.token_ids) for step in steps] == [("🙂", script[:-1]), ("!", script[-1:])]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "pieces"),
+    [
+        ("llama", "汤汤 a", ["汤", "汤", " ", "a"]),
+        ("byt5", "汤 a", ["汤", " ", "a"]),
+        ("phobert", "ab c", ["ab", " c"]),
+    ],
+)
+def test_any_tokenizer_streams_whole_pieces(kind, text, pieces):
+    model = real.language_model(real.TOKENIZERS[kind]())
+    script = model.processing_class(text, add_special_tokens=False)["input_ids"]
+    steps = cbt.stream(
+        model, max_new_tokens=len(script), prefix_allowed_tokens_fn=lambda _, ids: [script[len(ids) - 1]]
+    )
+    texts, tokens = zip(*((step.text, step.token_ids) for step in steps), strict=True)
+    assert (list(texts), list(chain(*tokens))) == (pieces, script)
+
+
+def test_a_stream_that_ends_within_a_character_says_so():
+    model = real.language_model(real.byte_level())
+    first = model.processing_class("汤", add_special_tokens=False)["input_ids"][:1]
+    [step] = cbt.stream(model, max_new_tokens=1, prefix_allowed_tokens_fn=lambda *_: first)
+    assert (step.text, step.token_ids) == ("\ufffd", first)
+
+
+@pytest.mark.parametrize("prompt", ["caf\udce9", [{"role": "user", "content": "caf\udce9"}]])
+def test_a_prompt_that_is_not_utf8_is_named(prompt):
+    with pytest.raises(ValueError, match=r"not UTF-8: it has '\\udce9'"):
+        cbt.stream(tiny.chat_model(), prompt)
 
 
 def test_leaving_the_loop_leaves_no_thread_and_no_hook(model):

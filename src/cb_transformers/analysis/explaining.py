@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from datasets import Dataset
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..concepts.picture_embeddings import BATCH_SIZE, PictureEmbedder
-from ..data.chats import as_conversation, encode_conversation
+from ..data.chats import Conversation, as_conversation, chat_columns, read_conversations, template_keywords
 from ..data.columns import checked_texts, read_texts
 from ..data.pictures import Pictures
-from ..data.tokens import choose_tokenizer
+from ..data.replies import encode_conversation
+from ..data.tokens import choose_tokenizer, plain_tokens
 from ..models.intervention import Intervention
 from .decisions import Decider, Explanation
 from .pages import Block, Heading, Showable, shortened
@@ -65,14 +65,15 @@ def explain(
     against: str | int | None = None,
     words: bool | None = None,
     prompt: Prompt | None = None,
+    **template_kwargs: Any,
 ) -> Any:
     """Say which concepts decided. One input gives one explanation, and several give a list of them.
 
     Either prints as text, shows as HTML in a notebook, and has `to_dict()` and `save_html(path)`.
 
     Args:
-        inputs: A text, a picture or its path, a list of them, or a data set with the column `text` or `image`. A
-            language model also takes a list of messages, or the token ids that `generate` returned.
+        inputs: A text, a picture or its path; a sequence, array or Series of them; or a data set with the column
+            `text` or `image`. A language model also takes conversations, or the token ids that `generate` returned.
         intervene: As in `forward`. For generated text, pass what `generate` was given.
         top: The most concepts to list, or None for all.
         label: Classifiers: the class to explain, by default the likeliest.
@@ -80,20 +81,27 @@ def explain(
         words: Text classifier: whether to find the words that raised each concept, which takes twelve backward
             passes for each. By default, only for a single text.
         prompt: Language model: what came before each text. It is read, but not explained.
+        **template_kwargs: Language model: the chat template's keywords, as `stream` was given them.
     """
     model = concept_model(model, "explain", processing_class)
-    is_single = not isinstance(inputs, Dataset | Sequence | Tensor) or isinstance(inputs, str)
-    if isinstance(inputs, Tensor):
-        is_single, inputs = inputs.ndim == 1, inputs.tolist()
-    elif writes_text(model) and isinstance(inputs, list | tuple) and inputs:
+    tokenizer = choose_tokenizer(model, processing_class) if writes_text(model) else None
+    known = {} if tokenizer is None else template_keywords(tokenizer, template_kwargs)
+    if unknown := [name for name in template_kwargs if name not in known]:
+        raise TypeError(f"`{unknown[0]}` is no argument of `explain`, and no chat template of this model reads it.")
+    if writes_text(model):
+        inputs = _as_lists(inputs)
+    elif getattr(inputs, "ndim", None) == 1:
+        inputs = inputs.tolist()
+    is_single = not isinstance(inputs, Dataset | Sequence) or isinstance(inputs, str | bytes)
+    if writes_text(model) and isinstance(inputs, list) and inputs:
         is_single = isinstance(inputs[0], Mapping | int)
     rows = [inputs] if is_single else inputs
 
     unused: dict[str, object] = {"label": label, "against": against} if writes_text(model) else {"prompt": prompt}
     if writes_text(model) or reads_pictures(model):
         unused["words"] = words or None
-    for name in (name for name, value in unused.items() if value is not None):
-        raise ValueError(f"`{name}` does not apply to a {type(model).__name__}.")
+    if given := [name for name, value in unused.items() if value is not None]:
+        raise ValueError(f"`{given[0]}` does not apply to a {type(model).__name__}.")
 
     if not len(rows):
         return Explanations()
@@ -101,15 +109,24 @@ def explain(
     if reads_pictures(model):
         pictures = Pictures(rows) if isinstance(rows, Dataset) else as_pictures(rows)
         found = explain_pictures(Decider(model, top, label, against), pictures, intervene)
+    elif writes_text(model):
+        if isinstance(rows, Dataset):
+            rows = read_conversations(rows) if chat_columns(rows.column_names) else read_texts(rows, "text")
+        found = _explain_generated(model, tokenizer, rows, prompt, intervene, top, template_kwargs)
     else:
-        rows = read_texts(rows, "text") if isinstance(rows, Dataset) else rows
-        if writes_text(model):
-            found = _explain_generated(model, choose_tokenizer(model, processing_class), rows, prompt, intervene, top)
-        else:
-            decider, with_words = Decider(model, top, label, against), is_single if words is None else words
-            found = explain_texts(decider, checked_texts(rows, "`inputs`"), intervene, with_words, processing_class)
+        texts = read_texts(rows, "text") if isinstance(rows, Dataset) else checked_texts(rows, "`inputs`")
+        decider, with_words = Decider(model, top, label, against), is_single if words is None else words
+        found = explain_texts(decider, texts, intervene, with_words, processing_class)
     explanations = Explanations(found)
     return explanations[0] if is_single else explanations
+
+
+def _as_lists(value: Any) -> Any:
+    """With lists for tensors, arrays and Series at any depth: pandas keeps a row's messages in an array too."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {key: _as_lists(each) for key, each in value.items()}
+    return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value
 
 
 def explain_texts(
@@ -160,19 +177,35 @@ def _explain_generated(
     prompt: Prompt | None,
     intervene: Intervention | None,
     top: int | None,
+    keywords: dict[str, Any],
 ) -> Iterator[TokenExplanation]:
     rule = model.bottleneck.rule({} if intervene is None else intervene, len(rows), model.config.concept_names)
-    opening = prompt_tokens(model, tokenizer, prompt or "")
+    opening = prompt_tokens(model, tokenizer, prompt or "", **keywords)
     for index, row in enumerate(rows):
         if isinstance(row, str):
-            ids, start = opening + tokenizer(row, add_special_tokens=False, verbose=False)["input_ids"], len(opening)
-        elif isinstance(row, list | tuple) and all(isinstance(token, int) for token in row):
-            ids = _without_padding(list(row), tokenizer)
-            start = len(opening) if ids[: len(opening)] == opening else 1
+            ids, start = opening + plain_tokens(tokenizer, row), len(opening)
+        elif isinstance(row, list) and all(isinstance(token, int) for token in row):
+            ids = _without_padding(row, tokenizer)
+            # `generate` may have been given the prompt as the tokenizer alone encodes it.
+            openings = [opening, tokenizer(prompt)["input_ids"]] if prompt and isinstance(prompt, str) else [opening]
+            start = next((len(each) for each in openings if ids[: len(each)] == each), 0 if prompt else 1)
+            if prompt and not start:
+                raise ValueError(f"The tokens in row {index} of `inputs` do not start with those of `prompt`.")
         else:
-            ids, learned = encode_conversation(tokenizer, as_conversation(row))
-            start = learned.index(True)
+            ids, start = _conversation_tokens(tokenizer, row, index, keywords)
+            if prompt:
+                raise ValueError("`prompt` does not apply to a conversation, which holds its own.")
         yield explain_tokens(model, tokenizer, ids, start, rule[index : index + 1], top)
+
+
+def _conversation_tokens(tokenizer: Any, row: Any, index: int, keywords: dict[str, Any]) -> tuple[list[int], int]:
+    """And where the first reply starts."""
+    try:
+        chat = row if isinstance(row, Conversation) else as_conversation(row)
+        ids, learned = encode_conversation(tokenizer, chat._replace(keywords={**chat.keywords, **keywords}))
+    except ValueError as error:
+        raise ValueError(f"Row {index} of `inputs`, read as a conversation: {error}") from error
+    return ids, learned.index(True) if any(learned) else len(ids)
 
 
 def _without_padding(ids: list[int], tokenizer: Any) -> list[int]:

@@ -16,6 +16,7 @@ from ..training.rows import sample_rows
 from .decisions import UNSUPERVISED
 from .language_reading import language_batches, read_language
 from .pages import Bar, Block, Cell, Heading, Paragraph, Picture, Showable, Table, shortened
+from .pieces import BROKEN, visible
 from .reading import concept_model, read_rows, reads_pictures, shown_rows, writes_text
 from .token_explanations import centred_head
 
@@ -123,7 +124,13 @@ def top_tokens(model: PreTrainedModel, tokenizer: Any) -> dict[str, list[str]]:
     weights[[token for token in tokenizer.all_special_ids if token < len(weights)]] = -torch.inf
     best = weights.topk(min(3 * SHOWN_TOKENS, len(weights)), dim=0).indices.T.tolist()
     return {
-        name: list(dict.fromkeys(tokenizer.decode([token]).strip() for token in tokens))[:SHOWN_TOKENS]
+        name: list(dict.fromkeys(_token_name(tokenizer, token) for token in tokens))[:SHOWN_TOKENS]
         for name, tokens in zip(model.config.concept_names, best, strict=True)
         if name not in model.removed_concepts
     }
+
+
+def _token_name(tokenizer: Any, token: int) -> str:
+    """Its text; or for a part of a character, which has none, its name in the vocabulary."""
+    text = tokenizer.decode([token])
+    return visible(text if text and BROKEN not in text else tokenizer.convert_ids_to_tokens(token))

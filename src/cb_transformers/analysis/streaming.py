@@ -8,14 +8,14 @@ from queue import SimpleQueue
 from typing import Any
 
 import torch
-from tokenizers.decoders import DecodeStream
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
 
-from ..data.chats import as_messages, encode_prompt
-from ..data.tokens import choose_tokenizer, token_limit
+from ..data.chats import as_messages, encode_prompt, template_keywords
+from ..data.tokens import choose_tokenizer, opening_tokens, token_limit
 from ..models import CBLLMCausalLMConfig
 from ..models.intervention import Intervention
+from .pieces import PieceDecoder
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -49,7 +49,8 @@ def stream(
 
     Args:
         prompt: A text or a list of messages. For a model that trained on chats, a text is the user's message.
-        **generate_kwargs: As in `generate`. Unless a length is set, there are up to 64 new tokens.
+        **generate_kwargs: As in `generate`. Unless a length is set, there are up to 64 new tokens. Those that the
+            chat template reads, such as `tools` and `enable_thinking`, go to it.
     """
     if model.config.model_type != CBLLMCausalLMConfig.model_type:
         raise TypeError(f"`stream` needs a concept bottleneck language model, got {type(model).__name__}.")
@@ -59,11 +60,13 @@ def stream(
         if value is not None and not (name.startswith("num_") and value == 1):
             raise ValueError(f"`stream` writes one text, a token at a time, so it cannot use `{name}`.")
     tokenizer = choose_tokenizer(model, processing_class)
-    ids = prompt_tokens(model, tokenizer, prompt)
+    keywords = {name: generate_kwargs.pop(name) for name in template_keywords(tokenizer, generate_kwargs)}
+    ids = prompt_tokens(model, tokenizer, prompt, **keywords)
     if (room := token_limit(model, tokenizer) - len(ids)) < 1:
         raise ValueError(f"The prompt has {len(ids):,} tokens, and the model reads at most {len(ids) + room:,}.")
     if "max_length" not in generate_kwargs:
-        wanted = generate_kwargs.get("max_new_tokens") or config.max_new_tokens or DEFAULT_NEW_TOKENS
+        if (wanted := generate_kwargs.get("max_new_tokens")) is None:
+            wanted = config.max_new_tokens or DEFAULT_NEW_TOKENS
         generate_kwargs["max_new_tokens"] = min(wanted, room)
     if intervene is not None:
         model.bottleneck.rule(intervene, 1, model.config.concept_names)  # refuses a bad one now, and not in the loop
@@ -71,13 +74,14 @@ def stream(
     return _steps(readings, tokenizer, ids, model.config.concept_names)
 
 
-def prompt_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> list[int]:
-    if isinstance(prompt, str) and not model.config.trained_on_chats:
-        ids = tokenizer(prompt, verbose=False)["input_ids"]
-        start = model.generation_config.bos_token_id  # which a fresh copy of the backbone's tokenizer may not add
-        return ids if start is None or ids[:1] == [start] else [start, *ids]
+def prompt_tokens(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, **keywords: Any
+) -> list[int]:
+    """With `keywords` for the chat template, a text is the user's message to any model."""
+    if isinstance(prompt, str) and not (model.config.trained_on_chats or keywords):
+        return opening_tokens(tokenizer, prompt, model.generation_config.bos_token_id)
     try:
-        return encode_prompt(tokenizer, as_messages(prompt, "user"))
+        return encode_prompt(tokenizer, as_messages(prompt, "user"), **keywords)
     except ValueError as error:
         raise ValueError(f"Cannot encode the prompt: {error}") from error
 
@@ -85,12 +89,13 @@ def prompt_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pr
 def _steps(
     readings: Iterator[tuple[int, Tensor]], tokenizer: PreTrainedTokenizerBase, prompt: list[int], names: list[str]
 ) -> Iterator[Step]:
-    decoder, pending = DecodeStream(prompt, skip_special_tokens=True), []
+    decoder = PieceDecoder(tokenizer, prompt, skip_special_tokens=True)
     for token, reading in readings:
-        pending.append(token)
-        if text := decoder.step(tokenizer.backend_tokenizer, token):
-            yield Step(text, dict(zip(names, reading.tolist(), strict=True)), pending)
-            pending = []
+        tokens, concepts = [*decoder.pending, token], dict(zip(names, reading.tolist(), strict=True))
+        if text := decoder.step(token):
+            yield Step(text, concepts, tokens)
+    if decoder.pending and (text := decoder.pending_text()):  # it ended within a character or a word
+        yield Step(text, concepts, tokens)
 
 
 def _read_tokens(model: PreTrainedModel, prompt: list[int], settings: dict[str, Any]) -> Iterator[tuple[int, Tensor]]:

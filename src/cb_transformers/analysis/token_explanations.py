@@ -1,11 +1,11 @@
 """A language model's concepts along a text, and how much each pushed each token."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
-from tokenizers.decoders import DecodeStream
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -14,12 +14,14 @@ from ..models.backbone import evaluating
 from ..models.intervention import apply_rule
 from .decisions import UNSUPERVISED
 from .pages import Block, Heading, Marked, Paragraph, Showable, Table
+from .pieces import BROKEN, PieceDecoder, visible
 
 
 @dataclass
 class Token:
     """
     Args:
+        text: Where several tokens make up a character, the last of them has it, and the others have "".
         concepts: What the model reads of the text up to and including this token.
         pushes: What each concept, as it stood at the token before, added to this token's logit, beyond what it added
             to the mean logit of the vocabulary.
@@ -51,12 +53,13 @@ class TokenExplanation(Showable):
 
     def blocks(self) -> list[Block]:
         blocks: list[Block] = [Paragraph(self.warning, warning=True)] if self.warning else []
-        scale = max((abs(push) for token in self.tokens for push in token.pushes.values()), default=0) or 1
+        pieces = list(self._pieces())
+        scale = max((abs(push) for piece in pieces for push in piece.pushes.values()), default=0) or 1
         for name, score in self.concepts.items():
-            read = Marked([(token.text, min(1, token.concepts[name])) for token in self.tokens])
-            pushed = Marked([(token.text, token.pushes[name] / scale) for token in self.tokens])
-            most = sorted((t for t in self.tokens if t.pushes[name] > 0), key=lambda token: -token.pushes[name])[:5]
-            listed = ", ".join(f"{token.text.strip()} {token.pushes[name]:+.2f}" for token in most)
+            read = Marked([(piece.text, min(1, piece.concepts[name])) for piece in pieces])
+            pushed = Marked([(piece.text, piece.pushes[name] / scale) for piece in pieces])
+            most = sorted((p for p in pieces if p.pushes[name] > 0), key=lambda piece: -piece.pushes[name])[:5]
+            listed = ", ".join(f"{visible(piece.text)} {piece.pushes[name]:+.2f}" for piece in most)
             rows: list[Any] = [["read", read], ["pushed", pushed], ["most", listed]]
             set_by = ", set by you" if name in (self.intervened or ()) else ""
             blocks.append(Heading(f"{name} ({score:.2f}{set_by})"))
@@ -64,6 +67,15 @@ class TokenExplanation(Showable):
         if self.removed:
             blocks.append(Paragraph(f"Removed: {', '.join(self.removed)}."))
         return blocks + [Paragraph("The end of the text was not read.")] * self.truncated
+
+    def _pieces(self) -> Iterator[Token]:
+        """The tokens, with those of one character as one that has all their pushes."""
+        parts: list[Token] = []
+        for token in self.tokens:
+            parts.append(token)
+            if token.text:
+                yield replace(token, pushes={name: sum(part.pushes[name] for part in parts) for name in token.pushes})
+                parts = []
 
 
 def explain_tokens(
@@ -92,12 +104,16 @@ def explain_tokens(
     def by_name(values: Tensor) -> dict[str, float]:
         return dict(zip((names[index] for index in shown), values[shown].tolist(), strict=True))
 
-    decoder = DecodeStream(ids[:start], skip_special_tokens=False)
+    decoder = PieceDecoder(tokenizer, ids[:start], skip_special_tokens=False)
+    texts = list(map(decoder.step, ids[start:]))
+    texts[-1] = texts[-1] or decoder.pending_text() or BROKEN
     return TokenExplanation(
         concepts=by_name(whole),
         tokens=[
-            Token(decoder.step(tokenizer.backend_tokenizer, token) or "", token, by_name(read), by_name(push))
-            for token, read, push in zip(ids[start:], out.predicted_concepts[0, start:], pushes, strict=True)
+            Token(text, token, by_name(read), by_name(push))
+            for text, token, read, push in zip(
+                texts, ids[start:], out.predicted_concepts[0, start:], pushes, strict=True
+            )
         ],
         truncated=truncated,
         intervened=[name for name, is_set in zip(names, switched.tolist(), strict=True) if is_set] or None,

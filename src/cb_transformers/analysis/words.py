@@ -1,12 +1,14 @@
 """The words that raise a text's concepts, by integrated gradients (Sundararajan, Taly and Yan, 2017)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
+from tokenizers import Regex
+from tokenizers.pre_tokenizers import Split
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..data.tokens import TRUNCATING, choose_max_length
+from ..data.tokens import choose_max_length, covering_tokens, encode_texts, plain_tokens, special_frame
 from ..models.backbone import evaluating
 from .decisions import Word
 
@@ -15,6 +17,9 @@ BATCH_TOKENS = 1024
 SHOWN_WORDS = 5
 # Of the heaviest word's score.
 SMALLEST_SHARE = 0.2
+# A run of letters, or any other character. In scripts without spaces, only the tokens tell which belong together.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+WORDS = Split(Regex(rf"[\w&&[^{UNSPACED}]]+|(?=\S)\X"), "removed", invert=True)
 
 
 def word_scores(
@@ -22,18 +27,36 @@ def word_scores(
 ) -> list[list[Word]]:
     """For each concept, what every word adds to its logit, beside a text of as many mask or unknown tokens."""
     max_length = model.config.tokens_read(choose_max_length(model, tokenizer))
-    with TRUNCATING:
-        encoding = tokenizer(text, truncation=True, max_length=max_length)
-    owners = torch.tensor([-1 if word is None else word for word in encoding.word_ids()])
-    by_token = _integrated_gradients(model, tokenizer, torch.tensor(encoding["input_ids"]), owners >= 0, concepts)
-    found: list[list[Word]] = [[] for _ in concepts]
-    for word in owners[owners >= 0].unique().tolist():
-        start, end = encoding.word_to_chars(word)
-        start = end - len(text[start:end].lstrip())
-        if start < end:
-            for words, score in zip(found, by_token[:, owners == word].sum(1).tolist(), strict=True):
-                words.append(Word(text[start:end], start, end, score))
-    return found
+    [ids], _ = encode_texts(tokenizer, [text], max_length)
+    before, after = special_frame(tokenizer)
+    in_text = torch.zeros(len(ids), dtype=torch.bool)
+    in_text[before : len(ids) - after] = True
+    by_token = _integrated_gradients(model, tokenizer, torch.tensor(ids), in_text, concepts)[:, in_text]
+    words = list(_words(tokenizer, text, by_token.shape[1]))
+    return [
+        [Word(text[start:end], start, end, scores[tokens].sum().item()) for start, end, tokens in words]
+        for scores in by_token
+    ]
+
+
+def _words(tokenizer: PreTrainedTokenizerBase, text: str, read: int) -> Iterator[tuple[int, int, slice]]:
+    """Each word's characters, and its places among the tokens that were `read`. Words that share a token are one."""
+    skipped = len(plain_tokens(tokenizer, text)) - read if tokenizer.truncation_side == "left" else 0
+    spans = [span for _, span in WORDS.pre_tokenize_str(text)]
+    word = None
+    for (start, end), tokens in zip(spans, covering_tokens(tokenizer, text, spans), strict=True):
+        first, last = max(0, tokens.start - skipped), tokens.stop - skipped
+        if first >= read:
+            break
+        if first >= last:
+            continue
+        if word and first < word[2].stop:
+            start, first = word[0], word[2].start
+        elif word:
+            yield word
+        word = start, end, slice(first, last)
+    if word:
+        yield word
 
 
 def heaviest(words: Sequence[Word]) -> list[Word]:

@@ -1,34 +1,54 @@
-"""Conversations: reading them from a data set, and finding their replies among the tokens."""
+"""Conversations: reading them from a data set, and making a prompt of them."""
 
-from collections.abc import Mapping, Sequence
-from itertools import zip_longest
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from numbers import Real
 from typing import Any, NamedTuple
 
-from datasets import Dataset
-from jinja2 import TemplateError
+from datasets import Dataset, Features
+from jinja2 import Environment, TemplateError, meta
 from transformers import PreTrainedTokenizerBase
 
-from .columns import MAX_TEXT_CHARACTERS, fold, read_column, require_dataset
+from .columns import MAX_TEXT_CHARACTERS, fold, is_empty, require_dataset
+from .tokens import require_unicode
 
 Messages = list[dict[str, Any]]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+# Beside a conversation, these columns go to the chat template.
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+REASONING = ("reasoning_content", "thinking", "reasoning")
+GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 
 
 class Conversation(NamedTuple):
-    """The replies to learn from are the assistant's messages from `start` on."""
+    """
+    Args:
+        start: Where the completion starts, after a prompt. The replies are the assistant's messages from there on.
+        keywords: For the chat template, `tools` among them.
+    """
 
     messages: Messages
     start: int = 0
+    keywords: Mapping[str, Any] = {}
 
     @property
     def reply_turns(self) -> list[int]:
         turns = enumerate(self.messages[self.start :], self.start)
-        return [turn for turn, message in turns if message["role"] == "assistant" and message["content"].strip()]
+        return [turn for turn, message in turns if message["role"] == "assistant" and _said(message).strip()]
 
     @property
     def replies(self) -> str:
-        return "\n".join(self.messages[turn]["content"] for turn in self.reply_turns)
+        return "\n".join(_said(self.messages[turn]) for turn in self.reply_turns)
+
+
+def _said(message: dict[str, Any]) -> str:
+    """A reply's text and its tool calls; or its reasoning, if that is all."""
+    calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message.get("tool_calls", ())]
+    reasoning = next((str(message[key]) for key in REASONING if key in message), "")
+    return "\n".join(filter(None, [message["content"], *calls])) or reasoning
 
 
 def chat_columns(columns: Sequence[str]) -> list[str]:
@@ -36,91 +56,122 @@ def chat_columns(columns: Sequence[str]) -> list[str]:
     return next((names for names in (["messages"], ["prompt", "completion"]) if set(names) <= set(columns)), [])
 
 
+def select_chats(data: Dataset) -> Dataset:
+    """The columns that `conversations_in` reads."""
+    names = [*chat_columns(data.column_names), *(name for name in TEMPLATE_COLUMNS if name in data.column_names)]
+    return data.with_format(None).select_columns(names)
+
+
 def read_conversations(data: Dataset) -> list[Conversation]:
     require_dataset(data)
-    columns, conversations = chat_columns(data.column_names), []
-    for row, cells in enumerate(zip(*(read_column(data, column) for column in columns), strict=True)):
+    return list(conversations_in(select_chats(data)[:], data.features))
+
+
+def conversations_in(batch: Mapping[str, list[Any]], features: Features) -> Iterator[Conversation]:
+    columns = chat_columns(list(batch))
+    for row, values in enumerate(zip(*batch.values(), strict=True)):
+        cells = {name: _as_written(value, features[name]) for name, value in zip(batch, values, strict=True)}
+        # A column of numbers holds the labels of a concept that is called "tools".
+        settings = {name: cells.get(name) for name in TEMPLATE_COLUMNS if not isinstance(cells.get(name), Real)}
         try:
-            conversations.append(as_conversation(*cells))
+            yield as_conversation(*(cells[name] for name in columns), **settings)
         except ValueError as error:
             raise ValueError(f"Row {row} of {' and '.join(map(repr, columns))}: {error}") from None
-    return conversations
 
 
-def as_conversation(*cells: Any) -> Conversation:
-    """From a list of messages, or from a prompt and a completion, each of them a text or a list of messages."""
-    if len(cells) == 1:
-        conversation = Conversation(as_messages(cells[0]))
-    else:
-        prompt = as_messages(cells[0], "user")
-        conversation = Conversation(prompt + as_messages(cells[1], "assistant"), len(prompt))
+def _as_written(value: Any, feature: Any) -> Any:
+    """Without the None that Arrow fills in for the keys that only other rows have. A None in JSON is meant."""
+    if isinstance(feature, dict) and value is not None:
+        return {key: _as_written(each, feature[key]) for key, each in value.items() if each is not None}
+    if isinstance(value, list) and hasattr(feature, "feature"):
+        return [_as_written(each, feature.feature) for each in value]
+    return value
+
+
+def as_conversation(*cells: Any, tools: Any = None, chat_template_kwargs: Any = None) -> Conversation:
+    """From a list of messages, or from a prompt and a completion, each of them a text or a list of messages.
+
+    `tools` and `chat_template_kwargs` may be JSON text.
+    """
+    keywords = _parsed(chat_template_kwargs, "chat_template_kwargs", dict)
+    if listed := _parsed(tools, "tools", list):  # for an empty list, Llama's template would still speak of tools
+        keywords = {"tools": listed} | keywords
+    prompt = as_messages(cells[0], "user") if len(cells) > 1 else []
+    rest = as_messages(cells[-1], "assistant" if len(cells) > 1 else None)
+    conversation = Conversation(prompt + rest, len(prompt), keywords)
     if not conversation.reply_turns:
-        raise ValueError("there is no reply to learn from: no message of the role 'assistant' has any text.")
+        raise ValueError("there is no reply to learn from: no message of the role 'assistant' has a text or a call.")
     return conversation
+
+
+def _parsed(cell: Any, name: str, kind: type) -> Any:
+    try:
+        value = None if is_empty(cell) else json.loads(cell) if isinstance(cell, str) else cell
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"`{name}` is not JSON: {error}") from error
+    if value is not None and not isinstance(value, kind):
+        raise ValueError(f"`{name}` must be a {kind.__name__}, or the JSON text of one; got {cell!r:.80}.")
+    return value or kind()
 
 
 def as_messages(cell: Any, role_of_a_text: str | None = None) -> Messages:
     if isinstance(cell, str) and role_of_a_text:
         return [{"role": role_of_a_text, "content": cell}]
-    if not isinstance(cell, list | tuple) or not all(isinstance(message, Mapping) for message in cell):
+    if not _holds_mappings(cell):
         raise ValueError(f"expected a list of messages, each with a `role` and a `content`; got {cell!r:.80}.")
-    messages = []
-    for given in cell:
-        # Arrow fills in None for the keys that only other rows have.
-        message = {"content": ""} | {key.strip().lower(): value for key, value in given.items() if value is not None}
-        if not (isinstance(message.get("role"), str) and isinstance(message["content"], str)):
-            raise ValueError(f"a message needs a text under `role` and under `content`; got {given!r:.80}.")
-        if len(message["content"]) > MAX_TEXT_CHARACTERS:
-            raise ValueError(f"a message is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters.")
-        # A reply under another name, such as "bot", would silently not be learned.
-        if (role := fold(message["role"])) not in ROLES:
-            raise ValueError(f"the role {message['role']!r:.80} is none of {', '.join(ROLES)}.")
-        messages.append(message | {"role": role})
-    return messages
+    return list(map(_as_message, cell))
 
 
-def encode_conversation(
-    tokenizer: PreTrainedTokenizerBase, conversation: Conversation
-) -> tuple[list[int], list[bool]]:
-    """The tokens, and which of them belong to a reply or end one."""
-    text = _render(tokenizer, conversation.messages)
-    encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    ids, offsets, markers = encoding["input_ids"], encoding["offset_mapping"], tokenizer.added_tokens_decoder
-    learned = [False] * len(ids)
-    for turn in conversation.reply_turns:
-        start, end = _reply_span(tokenizer, conversation.messages, turn, text)
-        inside = [index for index, (left, right) in enumerate(offsets) if left < end and right > start]
-        if not inside:
-            raise ValueError("the tokenizer's chat template leaves out a reply.")
-        # Some templates put a space before the token that ends a turn.
-        after = range(inside[-1] + 1, min(inside[-1] + 3, len(ids)))
-        last = next((index for index in after if ids[index] in markers), inside[-1])
-        learned[inside[0] : last + 1] = [True] * (last + 1 - inside[0])
-    return ids, learned
+def _holds_mappings(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(each, Mapping) for each in value)
 
 
-def encode_prompt(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> list[int]:
+def _as_message(given: Mapping[str, Any]) -> dict[str, Any]:
+    message = {key.strip().lower(): value for key, value in given.items() if value is not None}
+    role, content = message.get("role"), message.get("content", "")
+    # Most templates would skip a list of parts, or print its brackets.
+    if _holds_mappings(content) and all(part.get("type") == "text" and "text" in part for part in content):
+        content = "".join(str(part["text"]) for part in content)
+    if not isinstance(role, str) or not (isinstance(content, str) or fold(role) == "tool"):
+        raise ValueError(f"a message needs a text under `role`, and nothing but text as `content`; got {given!r:.80}.")
+    if len(str(content)) > MAX_TEXT_CHARACTERS:
+        raise ValueError(f"a message is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters.")
+    # A reply under another name, such as "bot", would silently not be learned.
+    if fold(role) not in ROLES:
+        raise ValueError(f"the role {role!r:.80} is none of {', '.join(ROLES)}.")
+    if not _holds_mappings(calls := _parsed(message.pop("tool_calls", None), "tool_calls", list)):
+        raise ValueError(f"each of `tool_calls` must be a mapping; got {calls!r:.80}.")
+    # Some templates take any message that has the key for a call.
+    return message | {"role": fold(role), "content": content} | ({"tool_calls": calls} if calls else {})
+
+
+def encode_prompt(tokenizer: PreTrainedTokenizerBase, messages: Messages, **keywords: Any) -> list[int]:
     """The tokens up to where the next reply starts."""
-    return tokenizer(_render(tokenizer, messages, reply_follows=True), add_special_tokens=False)["input_ids"]
+    render(tokenizer, messages, add_generation_prompt=True, **keywords)  # for its errors
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **keywords)["input_ids"]
 
 
-def _reply_span(tokenizer: PreTrainedTokenizerBase, messages: Messages, turn: int, text: str) -> tuple[int, int]:
-    """Where `text` changes when the reply does. Few templates mark their replies, and some rewrite earlier turns."""
-    other = _render(tokenizer, [*messages[:turn], messages[turn] | {"content": "\0"}, *messages[turn + 1 :]])
-    return _shared_length(text, other), len(text) - _shared_length(text[::-1], other[::-1])
-
-
-def _shared_length(first: str, second: str) -> int:
-    return next((place for place, pair in enumerate(zip_longest(first, second)) if pair[0] != pair[1]), len(first))
-
-
-def _render(tokenizer: PreTrainedTokenizerBase, messages: Messages, reply_follows: bool = False) -> str:
+def render(tokenizer: PreTrainedTokenizerBase, messages: Messages, **keywords: Any) -> str:
     if tokenizer.chat_template is None:
         raise ValueError(
             "the tokenizer has no chat template. Use a chat model as the backbone, set `tokenizer.chat_template`, or "
             "use plain texts."
         )
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply_follows)
-    except TemplateError as error:
+        return require_unicode(tokenizer.apply_chat_template(messages, tokenize=False, **keywords))
+    except (TemplateError, TypeError) as error:
         raise ValueError(f"the tokenizer's chat template refused the messages: {error}") from error
+
+
+def template_keywords(tokenizer: PreTrainedTokenizerBase, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `keywords` that the chat template reads."""
+    if tokenizer.chat_template is None or not keywords:
+        return {}
+    read = _variables(tokenizer.get_chat_template(tools=keywords.get("tools")))
+    return {name: value for name, value in keywords.items() if name in read}
+
+
+@lru_cache
+def _variables(template: str) -> set[str]:
+    parsed = Environment(extensions=["jinja2.ext.loopcontrols"]).parse(GENERATION_TAG.sub("", template))
+    return meta.find_undeclared_variables(parsed)

@@ -1,7 +1,10 @@
-"""A model's tokenizer, how many tokens it can read, and cutting texts to fit."""
+"""A model's tokenizer, how many tokens it can read, and turning texts into them."""
 
 import threading
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -59,7 +62,7 @@ def encode_texts(
         with TRUNCATING:
             return tokenizer(list(texts), **settings)["input_ids"]
 
-    rows = encode(texts, max_length + 1)
+    rows = encode(list(map(require_unicode, texts)), max_length + 1)
     cut = [len(ids) > max_length for ids in rows]
     return [
         encode([text], max_length)[0] if too_long else ids
@@ -71,3 +74,54 @@ def special_frame(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """How many special tokens the tokenizer puts before a text, and how many after."""
     special = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
     return [special.index(0), special[::-1].index(0)]
+
+
+def require_unicode(text: str) -> str:
+    """Python keeps bytes that are not UTF-8 as lone surrogates, on which a tokenizer fails without saying why."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        near = text[max(0, error.start - 20) : error.start + 20]
+        raise ValueError(f"A text is not UTF-8: it has {text[error.start]!r} in {near!r}.") from None
+    return text
+
+
+def plain_tokens(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """Without special tokens around them."""
+    with TRUNCATING:
+        return tokenizer(require_unicode(text), add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def with_start(ids: list[int], start: int | None) -> list[int]:
+    """A tokenizer written in Python, or a fresh copy of the backbone's, may not add the start token."""
+    return ids if start is None or ids[:1] == [start] else [start, *ids]
+
+
+def opening_tokens(tokenizer: PreTrainedTokenizerBase, text: str, start: int | None) -> list[int]:
+    """The tokens of a text that goes on, so without those that the tokenizer ends a text with."""
+    ids = tokenizer(require_unicode(text), verbose=False)["input_ids"]
+    return with_start(ids[: len(ids) - special_frame(tokenizer)[1]], start)
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
+def covering_tokens(
+    tokenizer: PreTrainedTokenizerBase, text: str, spans: Iterable[tuple[int, int]]
+) -> Iterator[range]:
+    """For each span of characters, the places among the `plain_tokens` of those that overlap it."""
+    if tokenizer.is_fast:
+        with TRUNCATING:
+            encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        offsets = encoding["offset_mapping"]
+        for start, end in spans:
+            yield range(bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0)))
+        return
+    # A tokenizer written in Python gives no offsets. The tokens of the text up to a place tell them.
+    ids = plain_tokens(tokenizer, text)
+    for start, end in spans:
+        through = plain_tokens(tokenizer, text[:end])
+        last = min(shared_length(ids, through) + 1, len(through), len(ids))
+        yield range(shared_length(ids, plain_tokens(tokenizer, text[:start])), last)

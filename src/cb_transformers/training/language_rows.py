@@ -1,7 +1,7 @@
 """The rows of a language model: texts or conversations as tokens, in windows that it can read."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from ..data.chats import chat_columns, encode_conversation, read_conversations
+from ..data.chats import Conversation, chat_columns, conversations_in, read_conversations, select_chats
 from ..data.columns import read_texts, require_dataset
+from ..data.replies import encode_conversation
+from ..data.tokens import opening_tokens, plain_tokens, with_start
 from .rows import TOKEN_COLUMNS, column_tensor
 
 logger = logging.get_logger(f"transformers.{__name__}")
@@ -36,10 +38,17 @@ def language_rows(
         read_conversations(data)
     else:
         read_texts(data, text_column)
+    source = select_chats(data) if columns else data.select_columns(text_column)
+    features = source.features
+    are_texts = all("string" in getattr(features[name], "dtype", "") for name in columns)
+    joined = are_texts and tokenizer.chat_template is None
 
     def encode(batch: dict[str, list[Any]], numbers: list[int]) -> dict[str, list[Any]]:
         rows: dict[str, list[Any]] = defaultdict(list)
-        encoded = _encode_chats(batch, numbers, tokenizer) if columns else _encode_texts(batch[text_column], tokenizer)
+        if columns:
+            encoded = _encode_chats(conversations_in(batch, features), numbers, tokenizer, joined)
+        else:
+            encoded = _encode_texts(batch[text_column], tokenizer)
         for number, (ids, learned) in zip(numbers, encoded, strict=True):
             windows = token_windows(learned, max_length, ends_text=ids[-1:] == [tokenizer.eos_token_id])
             if not windows:
@@ -52,7 +61,6 @@ def language_rows(
                 rows["cut"].append(len(windows) > 1 and not split)
         return rows
 
-    source = data.select_columns(columns or [text_column])
     rows = source.map(encode, with_indices=True, batched=True, remove_columns=source.column_names, desc="Tokenizing")
     if cut := int(column_tensor(rows, "cut").sum()):
         logger.warning(f"{cut} of {len(data)} texts were cut after {max_length} tokens. The rest of them is not read.")
@@ -62,20 +70,20 @@ def language_rows(
 def _encode_texts(texts: list[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[list[int], list[bool]]]:
     end = tokenizer.eos_token_id
     for ids in tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]:
+        ids = with_start(ids, tokenizer.bos_token_id)
         if end is not None and (len(ids) < 2 or ids[-1] != end):  # so that the model learns to stop
             ids = [*ids, end]
         yield ids, [True] * len(ids)
 
 
 def _encode_chats(
-    batch: dict[str, list[Any]], numbers: list[int], tokenizer: PreTrainedTokenizerBase
+    conversations: Iterable[Conversation], numbers: list[int], tokenizer: PreTrainedTokenizerBase, joined: bool
 ) -> Iterator[tuple[list[int], list[bool]]]:
-    for index, (number, conversation) in enumerate(
-        zip(numbers, read_conversations(Dataset.from_dict(dict(batch))), strict=True)
-    ):
-        if tokenizer.chat_template is None and isinstance(prompt := batch.get("prompt", numbers)[index], str):
-            start = tokenizer(prompt, verbose=False)["input_ids"]
-            rest = tokenizer(conversation.replies, add_special_tokens=False, verbose=False)["input_ids"]
+    """If `joined`, a completion follows its prompt with no template."""
+    for number, conversation in zip(numbers, conversations, strict=True):
+        if joined and not conversation.keywords:
+            start = opening_tokens(tokenizer, conversation.messages[0]["content"], tokenizer.bos_token_id)
+            rest = plain_tokens(tokenizer, conversation.replies)
             rest += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
             yield start + rest, [False] * len(start) + [True] * len(rest)
             continue
