@@ -31,6 +31,8 @@ def empty_cache(tmp_path_factory, monkeypatch):
     """Each test starts without cached scores, and so do the processes that it starts."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("HF_ASSETS_CACHE", str(folder))
+    for name in ("CB_TRANSFORMERS_DISABLE_CACHE", "CB_TRANSFORMERS_CACHE_SIZE", "CB_TRANSFORMERS_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(cache, "cached_assets_path", partial(cached_assets_path, assets_dir=folder))
 
 

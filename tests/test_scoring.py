@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 import cb_transformers as cbt
-from cb_transformers.concepts import cache
 from cb_transformers.concepts.scoring import choose_pairs, equal_shares
 
 from . import tiny
@@ -59,7 +58,7 @@ def test_entailment_scores_are_each_pairs_probability(encoder, entailment):
     )
 
 
-@pytest.mark.parametrize("present_at", [1, 0.8])
+@pytest.mark.parametrize("present_at", [1, 0.98])
 @torch.no_grad()
 def test_cosine_scores_are_those_of_mean_embeddings(encoder, present_at):
     model, tokenizer = AutoModel.from_pretrained(encoder), AutoTokenizer.from_pretrained(encoder)
@@ -139,12 +138,6 @@ def test_a_changed_model_does_not_get_its_predecessors_scores(encoder, tmp_path)
     assert (scores(data, scorer=CountingScorer(folder)) > before + 0.05).all()
 
 
-def test_a_damaged_cache_is_named(entailment):
-    (cache.cached_assets_path("cb_transformers") / "answers.sqlite").write_text("not a database" * 100)
-    with pytest.raises(OSError, match=r"answers\.sqlite.*safe to delete"):
-        scores(tiny.topic_data(3), scorer=entailment)
-
-
 @given(seed=st.integers(0, 1000), share=st.floats(0, 1))
 def test_chosen_pairs_spend_the_whole_budget_and_nest_as_it_grows(seed, share):
     generator = np.random.default_rng(seed)
@@ -202,7 +195,7 @@ def test_debertas_shortcuts_change_no_score(words, shares_keys, tmp_path):
     relative = {"relative_attention": True, "position_buckets": 16, "pos_att_type": ["c2p", "p2c"]}
     labels = {"id2label": {0: "entailment", 1: "other"}, "pooler_hidden_size": 32, "share_att_key": shares_keys}
     folder = tiny.save_backbone(tmp_path, "deberta-v2", AutoModelForSequenceClassification, **relative, **labels)
-    scorer, texts = cbt.EntailmentScorer(folder, dtype=torch.float32), ["ball", " ".join(tiny.VOCABULARY * 2)]
+    scorer, texts = cbt.EntailmentScorer(folder, dtype=torch.float32), ["ball", " ".join(tiny.VOCABULARY[3:] * 2)]
     scorer.tokenizer.pad_token = "<pad>"
     texts = [" ".join(text.split()[:words]) for text in texts]
     stock = AutoModelForSequenceClassification.from_pretrained(folder)

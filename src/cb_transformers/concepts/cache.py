@@ -4,17 +4,25 @@ import hashlib
 import json
 import os
 import random
-import sqlite3
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from huggingface_hub import cached_assets_path
+from huggingface_hub.constants import ENV_VARS_TRUE_VALUES
 from tqdm.auto import tqdm
+from transformers.utils import logging
+
+from .store import NoStore, open_store
+
+logger = logging.get_logger(f"transformers.{__name__}")
 
 Item = TypeVar("Item")
+
+OFF_VARIABLE = "CB_TRANSFORMERS_DISABLE_CACHE"
+ENOUGH_FAILURES = 16
 
 
 def cached_map(
@@ -26,18 +34,22 @@ def cached_map(
     task: str,
     warm_up: Callable[[], object] | None = None,
     length: Callable[[Item], int] = lambda item: len(json.dumps(item)),
+    failure: Callable[[], str] = lambda: "The answer was empty.",
 ) -> list[Any]:
     """`compute` over `items` in batches, skipping those answered under the same `identity` in any earlier run.
 
-    Items and answers are JSON values. Only a hash of an item is stored. An empty or NaN answer is not stored.
+    Items and answers are JSON values. Only a hash of an item is stored. An empty or NaN answer is a failure,
+    and is not stored. Once most answers are failures, the run stops: each may cost money.
 
     Args:
         warm_up: Called once if there is work to do, and left out of the estimate.
         length: What an item costs the others in its batch.
+        failure: Says why the latest failure came about.
     """
     keys = [hashlib.sha256(json.dumps([identity, item]).encode()).digest() for item in items]
-    with _store() as store:
-        answers = _look_up(store, keys)
+    is_off = os.environ.get(OFF_VARIABLE, "").upper() in ENV_VARS_TRUE_VALUES
+    with nullcontext(NoStore()) if is_off else open_store(cached_assets_path("cb_transformers") / "answers") as store:
+        answers, failed = store.look_up(keys), dict[bytes, Any]()
         due = {key: index for index, key in enumerate(keys) if key not in answers}
         # Similar lengths go together to save padding, and the batches are shuffled so that any few are typical.
         order = sorted(due.values(), key=lambda index: length(items[index]))
@@ -46,20 +58,22 @@ def cached_map(
         if batches and warm_up:
             warm_up()
         for batch in _with_progress(_own_share_first(batches), task, cached=len(answers)):
-            answers |= _look_up(store, [keys[i] for i in batch])
+            answers |= store.look_up([keys[i] for i in batch])
             if not (batch := [i for i in batch if keys[i] not in answers]):
                 continue
             new = dict(zip((keys[i] for i in batch), compute([items[i] for i in batch]), strict=True))
-            usable = [(key, json.dumps(answer)) for key, answer in new.items() if answer != "" and answer == answer]
-            with store:
-                store.executemany("INSERT OR IGNORE INTO answers VALUES (?, ?)", usable)
-            answers |= new | _look_up(store, list(new))  # where two processes met, both keep the first answer
+            usable = {key: answer for key, answer in new.items() if answer != "" and answer == answer}
+            answers |= usable | store.keep(usable)
+            failed |= {key: answer for key, answer in new.items() if key not in usable}
+            if len(failed) > max(ENOUGH_FAILURES, len(answers)):
+                break
+    if failed:
+        report = f"{task}: no answer for {len(failed):,} of {len(failed) + len(answers):,} inputs. {failure()}"
+        if len(failed) > max(ENOUGH_FAILURES, len(answers)) or not answers:
+            raise ValueError(report)
+        logger.warning(f"{report} They stay unknown, and the next run asks again.")
+    answers |= failed
     return [answers[key] for key in keys]
-
-
-def _look_up(store: sqlite3.Connection, keys: Sequence[bytes]) -> dict[bytes, Any]:
-    found = {key: store.execute("SELECT answer FROM answers WHERE key = ?", [key]).fetchone() for key in keys}
-    return {key: json.loads(row[0]) for key, row in found.items() if row}
 
 
 def _own_share_first(batches: list[list[int]]) -> list[list[int]]:
@@ -70,17 +84,6 @@ def _own_share_first(batches: list[list[int]]) -> list[list[int]]:
     rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     others = [batch for nth, batch in enumerate(batches) if nth % processes != rank]
     return batches[rank::processes] + others[::-1]
-
-
-@contextmanager
-def _store() -> Iterator[sqlite3.Connection]:
-    path = cached_assets_path("cb_transformers") / "answers.sqlite"
-    try:
-        with closing(sqlite3.connect(path, timeout=60)) as store:
-            store.execute("CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, answer TEXT) WITHOUT ROWID")
-            yield store
-    except sqlite3.Error as error:
-        raise OSError(f"Cannot use the cache {path}: {error}. It is safe to delete.") from error
 
 
 def _with_progress(batches: list[list[int]], task: str, cached: int) -> Iterator[list[int]]:

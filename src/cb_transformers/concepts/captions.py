@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from PIL import Image
+from torch import Tensor
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from ..data.columns import is_empty, read_column
 from ..data.pictures import Pictures
 from .cache import cached_map
 from .local_model import LocalModel
+from .reasoning import PROBE_TOKENS, SAMPLE_ANSWER, decode_answers, reply_start
 
 DEFAULT_CAPTIONER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = "Describe what you see: the colours, patterns, shapes and parts of the main subject, and its surroundings."
@@ -74,25 +77,40 @@ class Captioner(LocalModel):
             batch_size=self.batch_size,
             task="Captioning",
             warm_up=self.load,
+            failure=lambda: "The captioner started to reason, or said nothing. Choose another model.",
         )
 
     def _describe(self, images: list[Any]) -> list[str]:
-        is_chat = getattr(self.processor, "chat_template", None) is not None
-        if is_chat:
-            question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": self.prompt}]}]
-            prompts = [self.processor.apply_chat_template(question, add_generation_prompt=True)] * len(images)
-            inputs = self.processor(
-                images=[[image] for image in images],
-                text=prompts,
-                padding=True,
-                padding_side="left",
-                return_tensors="pt",
-            )
-        else:
-            inputs = self.processor(images=images, return_tensors="pt")
-        inputs = inputs.to(self.device, self.dtype)
-        tokens = self.model.generate(**inputs, max_new_tokens=CAPTION_TOKENS, do_sample=False)
-        start = inputs["input_ids"].shape[1] if is_chat else 0
-        texts = self.processor.batch_decode(tokens[:, start:], skip_special_tokens=True)
+        if getattr(self.processor, "chat_template", None) is None:
+            tokens = self._generate(self.processor(images=images, return_tensors="pt"), CAPTION_TOKENS)
+            return decode_answers(self.processor, tokens)
+        texts = decode_answers(self.processor, self._reply(images, self._chat_prompt, CAPTION_TOKENS))
         # A clause that was cut off may end in half a phrase.
-        return [re.sub(r"(?<=[.,])[^.,]*$", "", text.strip()) if is_chat else text.strip() for text in texts]
+        return [re.sub(r"(?<=[.,])[^.,]*$", "", text) for text in texts]
+
+    @cached_property
+    def _chat_prompt(self) -> str:
+        text = self.as_text(self.prompt)
+        question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}
+        answer = {"role": "assistant", "content": [{"type": "text", "text": SAMPLE_ANSWER}]}
+        prompt = self.processor.apply_chat_template([question], add_generation_prompt=True, enable_thinking=False)
+        answered = self.processor.apply_chat_template([question, answer], enable_thinking=False)
+
+        def first_words() -> str:
+            return self.processor.decode(self._reply([Image.new("RGB", (224, 224))], prompt, PROBE_TOKENS)[0])
+
+        return prompt + reply_start(prompt, answered, first_words)
+
+    def _reply(self, images: list[Any], prompt: str, max_new_tokens: int) -> Tensor:
+        inputs = self.processor(
+            images=[[image] for image in images],
+            text=[prompt] * len(images),
+            padding=True,
+            padding_side="left",
+            return_tensors="pt",
+        )
+        return self._generate(inputs, max_new_tokens)[:, inputs["input_ids"].shape[1] :]
+
+    def _generate(self, inputs: Any, max_new_tokens: int) -> Tensor:
+        inputs = inputs.to(self.device, self.dtype)
+        return self.model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False)

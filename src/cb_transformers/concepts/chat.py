@@ -4,24 +4,40 @@ import copy
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, Cache, DynamicCache, DynamicLayer
 
 from ..data.tokens import token_limit
 from .local_model import LocalModel
+from .reasoning import PROBE_TOKENS, SAMPLE_ANSWER, decode_answers, reply_start
 
 DEFAULT_WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# A model that gives "yes" and "no" less probability than this means to say something else, so their odds are noise.
+LEAST_ANSWER_CHANCE = 0.01
+SAMPLE_QUESTION = {"role": "user", "content": "Is snow colder than rain? Answer yes or no."}
 
 Conversation = Sequence[dict[str, str]]
 
 
+def without_system_role(conversation: Conversation) -> Conversation:
+    """The instruction as the start of the first question, which every model takes."""
+    if conversation[0]["role"] != "system":
+        return conversation
+    instruction, first, *others = conversation
+    return [first | {"content": f"{instruction['content']}\n\n{first['content']}"}, *others]
+
+
 class Chat(ABC):
     batch_size: int
+    # Why the latest question without an answer got none.
+    failure = "The model started to reason, said nothing, or said neither yes nor no. Choose another model."
 
     @property
     @abstractmethod
@@ -38,7 +54,7 @@ class Chat(ABC):
 
     @abstractmethod
     def reply(self, conversations: Sequence[Conversation], max_new_tokens: int) -> list[str]:
-        """The likeliest reply to each conversation."""
+        """The likeliest reply to each conversation, without its reasoning, or "" if there is none."""
 
     @abstractmethod
     def agreement(self, conversations: Sequence[Conversation]) -> list[float]:
@@ -67,29 +83,62 @@ class ChatModel(LocalModel, Chat):
         self._opening: tuple[list[int], Cache] | None = None
 
     def reply(self, conversations: Sequence[Conversation], max_new_tokens: int) -> list[str]:
-        tokens = self._generate(conversations, max_new_tokens)
-        return self.tokenizer.batch_decode(tokens.sequences, skip_special_tokens=True)
+        return decode_answers(self.tokenizer, self._generate(self._prompts(conversations), max_new_tokens).sequences)
 
     def agreement(self, conversations: Sequence[Conversation]) -> list[float]:
-        logits = self._generate(conversations, 1, output_logits=True).logits[0].float()
-        yes, no = (logits[:, self._first_tokens(word)].logsumexp(-1) for word in ("yes", "no"))
-        return (yes - no).sigmoid().tolist()
+        logits = self._generate(self._prompts(conversations), 1, output_logits=True).logits[0].float().log_softmax(-1)
+        yeses, noes = self._first_tokens("yes"), self._first_tokens("no")
+        yes, no = (logits[:, sorted(tokens)].logsumexp(-1) for tokens in (yeses - noes, noes - yeses))
+        return (yes - no).sigmoid().where(yes.exp() + no.exp() >= LEAST_ANSWER_CHANCE, torch.nan).tolist()
 
-    def _first_tokens(self, word: str) -> list[int]:
-        return sorted({self.tokenizer.encode(form, add_special_tokens=False)[0] for form in (word, word.title())})
+    def _first_tokens(self, word: str) -> set[int]:
+        forms = (space + form for space in ("", " ") for form in (word, word.title()))
+        return {self.tokenizer.encode(form, add_special_tokens=False)[0] for form in forms}
 
-    @torch.no_grad()
-    def _generate(self, conversations: Sequence[Conversation], max_new_tokens: int, **kwargs: Any) -> Any:
-        """`generate`'s output, with only the new tokens in `sequences`."""
+    def _prompts(self, conversations: Sequence[Conversation]) -> list[list[int]]:
         if self.tokenizer.chat_template is None:
             raise ValueError(f"{str(self.model_name)!r} is not a chat model: its tokenizer has no chat template.")
-        prompts = self.tokenizer.apply_chat_template(
-            list(map(list, conversations)), add_generation_prompt=True, enable_thinking=False, return_dict=False
+        if not self._takes_system_role:
+            conversations = list(map(without_system_role, conversations))
+        return [self._render(conversation, tokenize=True) + self._reply_start for conversation in conversations]
+
+    def _render(self, conversation: Conversation, tokenize: bool = False) -> Any:
+        return self.tokenizer.apply_chat_template(
+            list(conversation),
+            add_generation_prompt=conversation[-1]["role"] != "assistant",
+            enable_thinking=False,
+            tokenize=tokenize,
+            sanitize_control_tokens=tokenize,
+            return_dict=False,
         )
+
+    @cached_property
+    def _takes_system_role(self) -> bool:
+        """Gemma's template refuses it, and some drop it."""
+        try:
+            return "Be brief." in self._render([{"role": "system", "content": "Be brief."}, SAMPLE_QUESTION])
+        except TemplateError:
+            return False
+
+    @cached_property
+    def _reply_start(self) -> list[int]:
+        def first_words() -> str:
+            prompt = self._render([SAMPLE_QUESTION], tokenize=True)
+            return self.tokenizer.decode(self._generate([prompt], PROBE_TOKENS, share=False).sequences[0])
+
+        if SAMPLE_QUESTION["content"] not in (asked := self._render([SAMPLE_QUESTION])):
+            raise ValueError(f"The chat template of {str(self.model_name)!r} drops a message that is plain text.")
+        answered = self._render([SAMPLE_QUESTION, {"role": "assistant", "content": SAMPLE_ANSWER}])
+        start = reply_start(asked, answered, first_words)
+        return self.tokenizer.encode(start, add_special_tokens=False)
+
+    @torch.no_grad()
+    def _generate(self, prompts: list[list[int]], max_new_tokens: int, share: bool = True, **kwargs: Any) -> Any:
+        """`generate`'s output, with only the new tokens in `sequences`."""
         needed, limit = max(map(len, prompts)) + max_new_tokens, token_limit(self.model, self.tokenizer)
         if needed > limit:
             raise ValueError(f"{str(self.model_name)!r} reads at most {limit} tokens, and this task needs {needed}.")
-        opening, cache = self._read_opening(prompts)
+        opening, cache = self._read_opening(prompts) if share else ([], None)
         # The padding goes after the opening, so that the opening has the same place in every row.
         rests = [torch.tensor(prompt[len(opening) :]) for prompt in prompts]
         rest = pad_sequence(rests, batch_first=True, padding_value=-1, padding_side="left")

@@ -1,6 +1,7 @@
 """A pretrained model that helps to write or score concepts on this machine."""
 
 import os
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,18 @@ class LocalModel:
     @cached_property
     def tokenizer(self) -> Any:
         return AutoTokenizer.from_pretrained(self.model_name, padding_side=self.padding_side)
+
+    def as_text(self, text: str) -> str:
+        """With a space inside whatever reads as a special token, such as the HTML tag "</s>".
+
+        `split_special_tokens` does not do it: a SentencePiece vocabulary holds the same tokens as ordinary pieces.
+        """
+        return self._special_tokens.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        tokens = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     @property
     def public_name(self) -> str:

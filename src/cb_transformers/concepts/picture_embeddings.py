@@ -89,9 +89,10 @@ class DualEncoder(LocalModel):
         return PictureEmbedder(*vision_tower(self.model), find_image_processor(self.model_name, {}))
 
     def embed_texts(self, texts: Sequence[str]) -> Tensor:
-        return cached_vectors(
-            lambda batch: embed_texts(self.model, self.tokenizer, batch), texts, self.identity, "Embedding phrases"
-        )
+        def compute(batch: list[str]) -> Tensor:
+            return embed_texts(self.model, self.tokenizer, [self.as_text(text.lower()) for text in batch])
+
+        return cached_vectors(compute, texts, self.identity, "Embedding phrases")
 
 
 def cached_vectors(compute: Callable[[list[str]], Tensor], items: Sequence[str], identity: str, task: str) -> Tensor:

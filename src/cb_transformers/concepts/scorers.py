@@ -9,83 +9,18 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
-from transformers import AutoModel, AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import logging
+from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..data.tokens import token_limit
-from ..models.losses import masked_mean
 from .cache import cached_map
 from .chat import Chat
+from .cosine import CosineScorer
 from .deberta import skip_unused_work
 from .local_model import LocalModel
 
-logger = logging.get_logger(f"transformers.{__name__}")
-
 QUESTION = "Text: {text}\n\nStatement: {description}\n\nDoes the text support the statement? Answer yes or no."
 CHAT_TEXT_CHARACTERS = 4000
-
-
-class CosineScorer(LocalModel):
-    """Scores by the cosine between mean-pooled embeddings. It is fast, and sees the topic more than what is claimed.
-
-    Args:
-        model: A sentence-embedding model's Hub name or folder.
-        present_at: The cosine that earns the full score of 1. Lower ones score in proportion, and negative ones 0.
-            A text and a short statement about it rarely come closer than the default; 1 gives the plain cosine.
-        dtype: By default bfloat16 where the device is fast at it, and float32 elsewhere.
-    """
-
-    auto_class = AutoModel
-
-    def __init__(
-        self,
-        model: str | os.PathLike = "sentence-transformers/all-MiniLM-L6-v2",
-        *,
-        present_at: float = 0.5,
-        batch_size: int = 32,
-        device: str | torch.device | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        if not 0 < present_at <= 1:
-            raise ValueError(f"`present_at` must be above 0 and at most 1, got {present_at}.")
-        super().__init__(model, batch_size, device, dtype)
-        self.present_at = present_at
-
-    @property
-    def description(self) -> str:
-        return f"the cosines of {self.public_name}"
-
-    @property
-    def shortlister(self) -> "CosineScorer":
-        return self
-
-    def score(
-        self, texts: Sequence[str], descriptions: Sequence[str], wanted: NDArray[np.bool_]
-    ) -> NDArray[np.float32]:
-        """Return `(texts, descriptions)` scores in [0, 1] where `wanted`, and NaN elsewhere."""
-        scores = np.clip(self.cosines(texts, descriptions) / self.present_at, 0, 1)
-        return np.where(wanted, scores, np.nan).astype(np.float32)
-
-    def cosines(self, texts: Sequence[str], descriptions: Sequence[str]) -> NDArray[np.float32]:
-        # Apart, so that a new description cannot change the batches of texts, and with them the rounding.
-        return self.embed(texts) @ self.embed(descriptions).T
-
-    @torch.no_grad()
-    def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
-        embeddings = torch.empty(len(texts), self.model.config.hidden_size)
-        order = np.argsort([-len(text) for text in texts], kind="stable")
-        max_length = token_limit(self.model, self.tokenizer)
-        for start in tqdm(range(0, len(order), self.batch_size), desc="Embedding", delay=2, leave=False):
-            rows = order[start : start + self.batch_size]
-            batch = self.tokenizer(
-                [texts[row] for row in rows], padding=True, truncation=True, max_length=max_length, return_tensors="pt"
-            ).to(self.device)
-            pooled = masked_mean(self.model(**batch).last_hidden_state.float(), batch["attention_mask"])
-            embeddings[rows] = F.normalize(pooled, dim=-1).cpu()
-        return embeddings.numpy()
 
 
 def automatic_concept_scorer(device: str | torch.device | None = None) -> CosineScorer:
@@ -117,6 +52,9 @@ class PairScorer(ABC):
     def _length(self, text: str) -> int:
         return len(text)
 
+    def _failure(self) -> str:
+        return "The score was not a number."
+
     def score(
         self, texts: Sequence[str], descriptions: Sequence[str], wanted: NDArray[np.bool_]
     ) -> NDArray[np.float32]:
@@ -130,11 +68,8 @@ class PairScorer(ABC):
             task="Scoring pairs",
             warm_up=self.load,
             length=lambda pair: sum(map(self._length, pair)),
+            failure=self._failure,
         )
-        if unanswered := int(np.isnan(scores[wanted]).sum()):
-            if unanswered == wanted.sum():
-                raise ValueError("The scorer answered neither yes nor no for any pair. Choose another model.")
-            logger.warning(f"The scorer answered neither yes nor no for {unanswered} pairs. They stay unknown.")
         return scores
 
 
@@ -185,6 +120,7 @@ class EntailmentScorer(LocalModel, PairScorer):
     @torch.inference_mode()
     def _score_batch(self, pairs: list[tuple[str, str]]) -> list[float]:
         entailment, limit = self._entailment_index(), token_limit(self.model, self.tokenizer)
+        pairs = [(self.as_text(text), self.as_text(description)) for text, description in pairs]
         windows = [self._windows(*pair, limit) for pair in pairs]
         scores = np.zeros(len(pairs))
         for nth in range(max(map(len, windows))):
@@ -194,7 +130,10 @@ class EntailmentScorer(LocalModel, PairScorer):
                 premises, hypotheses, padding=True, truncation=True, max_length=limit, return_tensors="pt"
             )
             logits = self.model(**batch.to(self.device)).logits.float()
-            scores[rows] = np.maximum(scores[rows], logits.softmax(-1)[:, entailment].cpu().numpy())
+            # The softmax of a lone logit is always 1.
+            is_apart = logits.shape[1] == 1 or self.model.config.problem_type == "multi_label_classification"
+            chances = logits.sigmoid() if is_apart else logits.softmax(-1)
+            scores[rows] = np.maximum(scores[rows], chances[:, entailment].cpu().numpy())
         return scores.tolist()
 
     def _windows(self, text: str, description: str, limit: int) -> list[str]:
@@ -237,6 +176,9 @@ class ChatScorer(PairScorer):
 
     def _settings(self) -> object:
         return self.chat.identity, QUESTION, CHAT_TEXT_CHARACTERS
+
+    def _failure(self) -> str:
+        return self.chat.failure
 
     def _score_batch(self, pairs: list[tuple[str, str]]) -> list[float]:
         questions = (QUESTION.format(text=text[:CHAT_TEXT_CHARACTERS], description=claim) for text, claim in pairs)

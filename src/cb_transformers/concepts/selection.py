@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .scorers import CosineScorer, Scorer
 
-# Cosines between statements. Opposites can be as close as paraphrases, so across classes the scorer decides.
+# Likenesses of statements. Opposites can be as close as paraphrases, so across classes the scorer decides.
 PARAPHRASE = 0.8
 RELATED = 0.6
 
@@ -32,8 +32,7 @@ def distinct_statements(counts: Counter[str], embedder: CosineScorer, limit: int
     if not counts:
         return []
     statements, times = list(counts), np.array(list(counts.values()))
-    embeddings = embedder.embed(statements)
-    cosines = embeddings @ embeddings.T
+    cosines = embedder.likeness(statements)
     support = ((cosines - RELATED) / (1 - RELATED)).clip(min=0) @ times
     kept: list[int] = []
     for index in np.argsort(-support, kind="stable"):
@@ -56,7 +55,7 @@ def select_concepts(
         return []
     candidates, merit = [candidates[index] for index in useful], np.sqrt(gaps[useful].clip(max=AMPLE_GAP))
     statements, labels = [c.statement for c in candidates], np.array([c.label for c in candidates])
-    cosines = scorer.shortlister.cosines(statements, statements)
+    cosines = scorer.shortlister.likeness(statements)
     same = _equivalent(statements, cosines, scorer)
 
     kept: list[int] = []

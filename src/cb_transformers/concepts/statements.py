@@ -65,6 +65,7 @@ def write_replies(writer: Chat, examples: Sequence[tuple[str, str]]) -> list[str
         batch_size=writer.batch_size,
         task="Reading texts",
         warm_up=writer.load,
+        failure=lambda: writer.failure,
     )
 
 
