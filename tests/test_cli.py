@@ -36,6 +36,7 @@ def folder(tmp_path_factory):
     tiny.save_backbone(folder / "backbone", "bert")
     result = run(*train_command(folder), "--out", folder / "model", "--epochs", 6, "--max-length", 12)
     (folder / "summary.txt").write_text(result.stdout)
+    (folder / "notes.txt").write_text(result.stderr)
     return folder
 
 
@@ -76,6 +77,33 @@ def test_predictions_keep_their_rows_and_add_up_to_the_models_logits(folder, tmp
             assert row["bias"] + concept["contribution"] + row["remainder"] == pytest.approx(row["logit"], abs=1e-5)
 
 
+def test_commands_say_what_they_read_and_which_rows_were_cut(folder, tmp_path):
+    said = "rows.csv: texts in 'Words'; 2 classes in 'Place', ['indoors', 'outdoors']; labels for 3 concepts.\n"
+    assert said in (folder / "notes.txt").read_text()
+    (tmp_path / "new.txt").write_text("ball\n" + "soup " * 20)
+    result = run("predict", folder / "model", tmp_path / "new.txt")
+    assert [row["truncated"] for row in csv.DictReader(io.StringIO(result.stdout))] == ["no", "yes"]
+    assert "Read 2 rows of" in result.stderr
+
+
+def test_overwriting_leaves_concepts_that_are_the_models_and_loses_none(folder, tmp_path):
+    (tmp_path / "concepts.yaml").write_text("- former")
+    run(*train_command(folder), "--out", tmp_path, "--epochs", 1, "--overwrite")
+    assert cbt.ConceptSet.load(tmp_path / "concepts.yaml").names == tiny.CONCEPTS
+    assert (tmp_path / "concepts.former-1.yaml").read_text() == "- former"
+
+
+def test_a_run_stopped_after_its_save_can_be_run_again_but_no_other(folder, tmp_path, monkeypatch):
+    command = (*train_command(folder), "--out", tmp_path, "--epochs")
+    with monkeypatch.context() as patch:
+        patch.setattr("cb_transformers.cli.summary.main_concepts", lambda model: open(tmp_path / "absent"))  # noqa: SIM115
+        run(*command, 1, code=1)
+    assert (tmp_path / "model.safetensors").exists()
+    assert "not an empty folder" in run(*command, 2, code=1).stderr
+    assert "Going on" in run(*command, 1).stderr
+    assert "not an empty folder" in run(*command, 1, code=1).stderr
+
+
 def test_an_intervention_changes_the_answer(folder):
     assert run("predict", folder / "model", "--text", "soup bread").stdout.startswith("indoors (")
     (row,) = json_lines(folder / "model", "--text", "soup bread", "--intervene", "Food=off", "--intervene", "sky = 2")
@@ -99,11 +127,13 @@ def test_texts_stay_texts_in_a_spreadsheet_and_a_terminal(folder, tmp_path):
         (["model", "--text", "a", "--intervene", "food"], "NAME=VALUE"),
         (["model", "rows.csv", "--intervene", "food=much"], "'much'"),
         (["model", "rows.csv", "--id-column", "key"], "no column 'key'"),
+        (["model", "other.csv"], "no column 'words'"),
         (["model", "rows.csv", "--device", "abacus"], "--device abacus"),
     ],
 )
 def test_predict_names_the_cause_and_writes_nothing(folder, arguments, message, monkeypatch):
     monkeypatch.chdir(folder)
+    (folder / "other.csv").write_text("text\nball")
     result = run("predict", *arguments, code=1)
     assert message in result.stderr
     assert not result.stdout
@@ -114,9 +144,10 @@ def test_predict_names_the_cause_and_writes_nothing(folder, arguments, message, 
     [
         (["--out", "model"], "not an empty folder"),
         (["--out", "new", "--max-length", "65"], "at most 64 tokens"),
-        (["--out", "new", "--eval", "unknown.csv"], "Line 2 of unknown.csv has the label 'space'"),
+        (["--out", "new", "--eval", "unknown.csv"], "Line 2 of unknown.csv has the unknown label 'space'"),
         (["--out", "new", "--scorer", "chat"], "too small to score"),
-        (["--out", "new", "--endpoint", "http://127.0.0.1"], "needs --writer"),
+        (["--out", "new", "--endpoint", "http://127.0.0.1", "--scorer", "chat"], "needs --writer"),
+        (["--out", "new", "--writer", "large"], "do not apply to given concepts"),
     ],
 )
 def test_train_names_the_cause_and_saves_nothing(folder, arguments, message, monkeypatch):
@@ -134,7 +165,7 @@ def test_several_labels_train_and_predict_by_the_saved_thresholds(folder, tmp_pa
         *("--concepts", folder / "concepts.txt", "--backbone", folder / "backbone", "--learning-rate", 1e-3),
         *("--epochs", 8, "--balance", "--max-windows", 2),
     ).stdout
-    assert "on 30 validation rows. These rows also chose the thresholds." in summary
+    assert "on 30 validation rows.\n" in summary
     text = "soup bread cake salt rain cloud wind moon"
     assert json_lines(tmp_path / "model", "--text", text)[0]["labels"] == ["food", "sky"]
 

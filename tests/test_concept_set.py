@@ -94,3 +94,16 @@ def test_a_text_file_is_written_only_if_it_can_hold_everything(tmp_path):
     with pytest.raises(ValueError, match="cannot hold"):
         ConceptSet(REVIEWS).save(path)
     assert path.read_text() == "a\nb\n"
+
+
+def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
+    resource = pytest.importorskip("resource")
+    ConceptSet(["old"]).save(file := tmp_path / "concepts.txt")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match="which is as it was"):
+            ConceptSet(map(str, range(100))).save(file)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (ConceptSet.load(file).names, list(tmp_path.iterdir())) == (["old"], [file])

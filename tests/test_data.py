@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from datasets import ClassLabel, Dataset, DatasetDict, concatenate_datasets, load_from_disk
 from numpy.testing import assert_array_equal
+from transformers import AutoModel
 
 import cb_transformers as cbt
 from cb_transformers.data.columns import read_labels
 from cb_transformers.data.concept_labels import read_concept_labels, with_concept_labels
+from cb_transformers.training.streams import first_rows
 
 from . import tiny
 
@@ -26,11 +28,11 @@ def labelled(values, feature=None):
     [
         (labelled(["no", "yes"]), ["yes", "no"]),
         (labelled([" NO", "Yes "]), ["yes", "no"]),
-        (labelled([1, 0]), ["yes", "no"]),
-        (labelled([1.0, 0.0]), ["yes", "no"]),
         (labelled([["no"], ["yes"]]), ["yes", "no"]),
         (labelled([0, 1], ClassLabel(names=["No", "Yes"])), ["yes", "no"]),
-        (labelled([1, 0], ClassLabel(names=["y", "n"])), ["yes", "no"]),
+        (labelled([4.5, 4.0]), ["4", "4.5"]),
+        (labelled([4.5, 4.0]), ["4.0", "4.50"]),
+        (labelled([1, 2]), ["2", "1"]),
         (labelled([2, 1]), ["1", "2"]),
         (labelled([False, True]), ["true", "false"]),
         (labelled(["us", "US"]), ["US", "us"]),
@@ -39,6 +41,52 @@ def labelled(values, feature=None):
 )
 def test_every_way_to_write_a_label_finds_it(data, names):
     assert read_labels(data, "label", names).tolist() == [[0, 1], [1, 0]]
+
+
+def classifier(concepts=tiny.CONCEPTS, labels=None, **kwargs):
+    return cbt.CBLLMForSequenceClassification.from_backbone(
+        tiny.backbone("bert"), concepts, labels, processing_class=tiny.tokenizer(), **kwargs
+    )
+
+
+def prepared(model, data, folder, column="labels"):
+    args = tiny.arguments(folder, concept_loss_weight=0)
+    data = data if "text" in data.column_names else data.add_column("text", ["soup"] * len(data))
+    return list(cbt.CBTrainer(model, args, eval_dataset=data).eval_dataset[column])
+
+
+@pytest.mark.parametrize("data", [labelled([1, 0]), labelled([1.0, 0.0]), labelled([1, 0], ClassLabel(num_classes=2))])
+def test_a_position_counts_only_where_the_user_gave_the_order(data, tmp_path):
+    listed = {"outdoors": ["sport", "sky"], "indoors": ["food"]}
+    classifier(listed, tiny.LABELS).save_pretrained(tmp_path / "ordered")
+    assert prepared(AutoModel.from_pretrained(tmp_path / "ordered"), data, tmp_path) == [1, 0]
+    for model in (classifier(listed), tiny.language_model()):
+        with pytest.raises(ValueError, match=r"Row 0 .* is a number.*`ClassLabel`"):
+            prepared(model, data, tmp_path)
+
+
+def test_other_names_are_never_matched_by_position(tmp_path):
+    data = labelled([0, 1], ClassLabel(names=["in", "out"]))
+    encoded = data.rename_column("label", "labels").add_column("input_ids", [[3], [4]])
+    for model, rows in ((tiny.classifier(), data), (tiny.classifier(), encoded), (tiny.language_model(), data)):
+        with pytest.raises(ValueError, match="'in' is unknown"):
+            prepared(model, rows, tmp_path)
+    with pytest.raises(ValueError, match="label 0 is unknown"):
+        read_labels(labelled([0]), "label", ["1", "2", "many"], ordered=True)
+
+
+@pytest.mark.parametrize("kind", [int, float, bool])
+def test_rows_of_zeros_and_ones_are_read_as_such_or_refused(kind, tmp_path):
+    hot = [[0, 0, 1], [1, 0, 0], [0, 1, 1], [0, 0, 0]]
+    data, several = labelled([list(map(kind, row)) for row in hot]), {"problem_type": "multi_label_classification"}
+    assert prepared(classifier(labels=list("abc"), **several), data, tmp_path) == hot
+    for model in (classifier(labels=list("abcd"), **several), classifier({n: [n] for n in "abc"}, **several)):
+        with pytest.raises(ValueError, match="zeros and ones"):
+            prepared(model, data, tmp_path)
+    assert prepared(classifier(labels=list("abc"), **several), labelled([[0, 1], [1]]), tmp_path) == [
+        [1, 1, 0],
+        [0, 1, 0],
+    ]
 
 
 def test_an_empty_cell_is_unknown_and_an_empty_list_is_none_of_them():
@@ -61,7 +109,7 @@ def test_an_empty_cell_is_unknown_and_an_empty_list_is_none_of_them():
         ({"sky": [0, 5]}, r"Row 1 .*'sky' holds 5.*\[0, 1\]"),
         ({"sky": ["yes", "no"]}, "'sky' must hold numbers"),
         ({"concept_labels": [[0, 0, 1], [0, 1]]}, "Row 1 .*2 values.*3 concepts"),
-        ({"concept_labels": [0, 1]}, "must hold a list"),
+        ({"concept_labels": [0, 1]}, "must hold a mapping or a list"),
     ],
 )
 def test_the_trainer_names_the_row_and_column_of_bad_data(columns, message, tmp_path):
@@ -72,19 +120,16 @@ def test_the_trainer_names_the_row_and_column_of_bad_data(columns, message, tmp_
         cbt.CBTrainer(tiny.classifier(), tiny.arguments(tmp_path), train_dataset=data)
 
 
-def test_a_language_models_named_concepts_overrule_scores_but_bare_numbers_do_not(tmp_path):
-    def prepared(labels):
-        data = Dataset.from_dict({"text": ["soup", "rain"], "label": labels, "concept_labels": [[0, 0.75, 0]] * 2})
-        return list(
-            cbt.CBTrainer(tiny.language_model(), tiny.arguments(tmp_path), train_dataset=data).train_dataset[
-                "concept_labels"
-            ]
-        )
+def test_a_language_models_named_concepts_overrule_its_scores(tmp_path):
+    data = Dataset.from_dict({"label": ["sky", None], "concept_labels": [[0.25, 0.75, 0]] * 2})
+    assert prepared(tiny.language_model(), data, tmp_path, "concept_labels") == [[0, 0, 1], [0.25, 0.75, 0]]
 
-    assert prepared(["sport", "sky"]) == [[1, 0, 0], [0, 0, 1]]
-    assert prepared([1, None]) == [[0, 1, 0], [0, 0.75, 0]]
-    with pytest.raises(ValueError, match=r"Row 1 .*contradicts.*holds classes"):
-        prepared([1, 0])
+
+@pytest.mark.parametrize("scores", [[0.75, 0.75, 0], [0.25, 0, 0], [0.5, None, None]])
+def test_independent_scores_are_not_rescaled_to_exclude_each_other(scores, tmp_path):
+    data = Dataset.from_dict({"concept_labels": [[1, 0, 0], scores]})
+    with pytest.raises(ValueError, match=r"Row 1 .*add up to .*exclusive=False"):
+        prepared(tiny.language_model(), data, tmp_path)
 
 
 def test_exclusive_concepts_cannot_share_a_row(tmp_path):
@@ -115,7 +160,12 @@ def scored(names=("a", "b")):
 def test_concept_labels_keep_their_names_through_a_data_sets_life(tmp_path):
     scored().save_to_disk(tmp_path / "saved")
     scored().to_parquet(tmp_path / "rows.parquet")
+    scored().to_json(tmp_path / "rows.jsonl")
     for data in (
+        Dataset.from_pandas(scored().to_pandas()),
+        Dataset.from_list(scored().to_list()),
+        Dataset.from_json(str(tmp_path / "rows.jsonl"), cache_dir=tmp_path),
+        first_rows(scored().to_iterable_dataset().map(lambda row: row)),
         scored().map(lambda row: row | {"extra": 1}).filter(lambda row: True),
         scored().map(lambda rows: rows, batched=True),
         scored().select([1, 0]).sort("text").with_format("torch"),
@@ -126,9 +176,14 @@ def test_concept_labels_keep_their_names_through_a_data_sets_life(tmp_path):
         assert_array_equal(read_concept_labels(data, ["b", "new", "a"]), [[NAN, NAN, 0.25], [0, NAN, 1]])
 
 
-def test_labels_of_different_concepts_are_not_concatenated_as_if_they_were_the_same():
-    with pytest.raises(ValueError, match="can't be aligned"):
-        concatenate_datasets([scored(["a", "b"]), scored(["b", "a"])])
+def test_labels_in_different_orders_are_concatenated_by_name():
+    joined = concatenate_datasets([scored(["a", "b"]), scored(["b", "a"])])
+    assert_array_equal(read_concept_labels(joined, ["a"])[:, 0], [0.25, 1, NAN, 0])
+
+
+def test_a_concepts_column_of_classes_is_read_by_their_names():
+    data = Dataset.from_dict({"a": [0, 1, -1]}).cast_column("a", ClassLabel(names=["Yes", "No"]))
+    assert_array_equal(read_concept_labels(data, ["a"])[:, 0], [1, 0, NAN])
 
 
 def test_concept_labels_may_be_mappings_or_plain_lists():

@@ -1,19 +1,21 @@
 """Every reader either returns the rows that were written, or raises our error."""
 
+import csv
 import io
 from contextlib import suppress
 from unittest.mock import patch
 
+import openpyxl
 import pandas as pd
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cb_transformers as cbt
-from cb_transformers.data import chunks
+from cb_transformers.data import readers
 from cb_transformers.data.language_tables import language_data
 from cb_transformers.data.pictures import Pictures
-from cb_transformers.data.readers import TableFormat, read_table
+from cb_transformers.data.table import TableFormat
 
 from . import tiny_vision
 
@@ -25,10 +27,11 @@ WRITERS = {
     "parquet": lambda table, file: table.to_parquet(file),
     "xlsx": lambda table, file: table.to_excel(file, index=False, engine="openpyxl"),
 }
-pieces = st.sampled_from(
-    ["a", "é", "🙂", " ", ",", ";", '"', "'", "\n", "\\", "NA", "None", "007", "1e3", "{", "#", "|"]
-)
-texts = st.lists(pieces, min_size=1, max_size=5).map("".join).map(str.strip).filter(bool)
+MARKS = [" ", ",", ";", "\t", "|", '"', '""', "'", "\n", "\r\n", "\\", "{", "#"]
+WORDS = ["a", "é", "🙂", "NA", "None", "null", "#N/A", "007", "1e3", "text", "label", "message", "id", "sep=;"]
+texts = st.lists(st.sampled_from(MARKS + WORDS), max_size=5).map("".join)
+rows = st.lists(st.tuples(texts, st.sampled_from(["01", "1", "None", "topic"]), texts), min_size=1, max_size=6)
+headers = st.sampled_from([("text", "label", "note"), ("Message", "Category", "kind"), ("text", "label", "comment")])
 # A place, and what to put there: nothing, or a few bytes.
 damages = st.lists(st.tuples(st.floats(0, 1), st.integers(0, 40), st.binary(max_size=3)), min_size=1, max_size=3)
 
@@ -45,16 +48,85 @@ def written(suffix, columns):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("suffix", WRITERS)
-@given(rows=st.lists(texts, min_size=2, max_size=5))
-def test_a_table_reads_back_as_written(suffix, tmp_path_factory, rows):
-    columns = {"text": rows, "label": ["x", *"y" * (len(rows) - 1)]}
-    (file := tmp_path_factory.mktemp("table") / f"rows.{suffix}").write_bytes(written(suffix, columns))
-    assert cbt.load_table(file).to_dict() == columns
+def tidy(text):
+    """The only changes to a text: line breaks of one kind, and no space at its ends."""
+    return text.replace("\r\n", "\n").strip()
 
-    columns = {"prompt": rows, "completion": rows[::-1]}
-    file.write_bytes(written(suffix, columns))
-    assert language_data(read_table(file, TableFormat()), TableFormat(), concepts=["c"]).to_dict() == columns
+
+def whole(file, form):
+    return [readers.read_table(file, form, form.needs(labelled=False))]
+
+
+def in_chunks(file, form):
+    with patch.object(readers, "CHUNK_ROWS", 2):
+        return list(readers.read_chunks(file, form, form.needs(labelled=False), ["train"]))
+
+
+def assert_reads_back(file, header, rows):
+    """Tabs may be quoted or not. Where the file cannot show which, the error names the flag that says so."""
+    for read in (whole, in_chunks):
+        try:
+            tables = read(file, form := TableFormat())
+        except ValueError as error:
+            flag = {"--quote '\"'": {"quote": '"'}, "Choose with --header-row": {"header_row": 1}}
+            [settings] = [settings for advice, settings in flag.items() if advice in str(error)]
+            tables = read(file, form := TableFormat(**settings | {"quote": '"'}))
+        assert [text for table in tables for text in table.texts(table.text_columns(()))] == [
+            tidy(row[0]) for row in rows
+        ]
+        assert [cell for table in tables for cell in table.cells(table.find(header[1]))] == [row[1] for row in rows]
+    expected = [{"text": tidy(text), "label": label} for text, label, _ in rows if tidy(text)]
+    if expected:
+        assert cbt.load_table(file, labels=[row[1] for row in rows], quote=form.quote).to_list() == expected
+
+
+@settings(max_examples=150)
+@given(headers, rows, st.permutations(range(3)), st.sampled_from(",;\t|"), st.booleans())
+def test_what_pandas_wrote_with_any_separator_reads_back(tmp_path_factory, header, rows, order, separator, index):
+    file = tmp_path_factory.mktemp("table") / "rows.csv"
+    pd.DataFrame(rows, columns=header).iloc[:, order].to_csv(file, sep=separator, index=index)
+    assert_reads_back(file, header, rows)
+
+
+@settings(max_examples=100)
+@given(headers, rows, st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
+def test_what_the_csv_module_wrote_reads_back(tmp_path_factory, header, rows, separator, quoting):
+    with open(file := tmp_path_factory.mktemp("table") / "rows.tsv", "w", newline="", encoding="utf-8") as stream:
+        csv.writer(stream, delimiter=separator, quoting=quoting).writerows([header, *rows])
+    assert_reads_back(file, header, rows)
+
+
+@given(headers, rows, st.booleans())
+def test_what_openpyxl_wrote_reads_back(tmp_path_factory, header, rows, index):
+    book = openpyxl.Workbook()
+    for number, row in enumerate([header, *rows]):
+        book.active.append([number or None] * index + list(row))
+    book.save(file := tmp_path_factory.mktemp("table") / "rows.xlsx")
+    assert_reads_back(file, header, rows)
+
+
+@pytest.mark.parametrize("suffix", ["json", "jsonl", "parquet", "xlsx"])
+@given(header=headers, rows=rows)
+def test_what_pandas_wrote_in_other_formats_reads_back(suffix, tmp_path_factory, header, rows):
+    WRITERS[suffix](pd.DataFrame(rows, columns=header), file := tmp_path_factory.mktemp("table") / f"rows.{suffix}")
+    assert_reads_back(file, header, rows)
+
+
+@settings(max_examples=100)
+@given(st.lists(texts.map(tidy), min_size=1, max_size=6), st.sampled_from(",;|"), st.booleans())
+def test_a_single_column_gives_a_row_for_each_text(tmp_path_factory, texts, separator, index):
+    file = tmp_path_factory.mktemp("table") / "rows.csv"
+    pd.DataFrame({"text": texts}).to_csv(file, sep=separator, index=index)
+    [table] = whole(file, TableFormat())
+    assert table.texts(table.text_columns(())) == texts
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "xlsx"])
+@given(prompts=st.lists(texts.map(tidy), min_size=1, max_size=4))
+def test_prompts_and_completions_read_back(suffix, tmp_path_factory, prompts):
+    columns = {"prompt": prompts, "completion": [f"{prompt}." for prompt in prompts]}
+    (file := tmp_path_factory.mktemp("table") / f"rows.{suffix}").write_bytes(written(suffix, columns))
+    assert language_data(*whole(file, TableFormat()), TableFormat(), concepts=["c"]).to_dict() == columns
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
@@ -92,21 +164,3 @@ def test_a_damaged_picture_opens_in_rgb_or_raises_a_value_error(suffix, tmp_path
     file.write_bytes(damaged(file.read_bytes(), changes))
     with suppress(ValueError):
         assert Pictures(cbt.load_pictures(file, labelled=False)).open(0).mode == "RGB"
-
-
-@pytest.mark.parametrize("suffix", [*WRITERS, "txt"])
-@given(rows=st.lists(texts | st.just(""), min_size=1, max_size=60), size=st.integers(1, 7))
-def test_chunks_hold_the_rows_of_the_whole_table(suffix, tmp_path_factory, rows, size):
-    columns = {"id": list(map(str, range(len(rows) + 1))), "text": ["a", *rows]}
-    content = "\n".join(columns["text"]).encode() if suffix == "txt" else written(suffix, columns)
-    (file := tmp_path_factory.mktemp("table") / f"rows.{suffix}").write_bytes(content)
-
-    def listed(table):
-        return [(table.place(row), text) for row, text in enumerate(table.texts(table.text_columns(())))]
-
-    # The first rows settle how tabs are quoted, and these are too few to show it.
-    assume(suffix != "tsv" or not any('"' in text or "\n" in text for text in rows[30:]))
-    with patch.object(chunks, "CHUNK_ROWS", size):
-        parts = list(chunks.read_chunks(file, TableFormat(), ["train"]))
-    assert [row for part in parts for row in listed(part)] == listed(read_table(file, TableFormat()))
-    assert suffix in ("json", "xlsx") or max(len(part.rows) for part in parts) <= size + 30

@@ -12,13 +12,15 @@ from transformers import AutoModel
 import cb_transformers as cbt
 from cb_transformers.data.concept_labels import label_sources, read_concept_labels
 
-from .processes import python
+from .processes import ROOT, python
 from .released import FOLDER, interface, outputs
 
 RELEASES = sorted(path.parent for path in FOLDER.glob("*/interface.json"))
 releases = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 CHECKPOINTS = sorted(path.parent for path in FOLDER.glob("*/*/*.safetensors"))
 VARIANTS = FOLDER / "0.1.0-variants"
+# Each has its upgrade step in the changelog.
+WITHDRAWN = {"--api-key"}
 
 
 def breaks(promised, present):
@@ -51,7 +53,9 @@ def test_a_break_is_told_from_an_addition(present, broken):
 def test_public_names_parameters_and_flags_are_kept(release):
     promised, present = json.loads((release / "interface.json").read_text()), interface()
     assert promised.keys() <= present.keys()
-    assert {name: found for name in promised if (found := list(breaks(promised[name], present[name])))} == {}
+    broken = {each.strip("*=") for name in promised for each in breaks(promised[name], present[name])}
+    assert broken <= WITHDRAWN
+    assert all(f"`{name}`" in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8") for name in broken)
 
 
 @pytest.mark.parametrize("checkpoint", CHECKPOINTS, ids=lambda path: f"{path.parent.name}/{path.name}")

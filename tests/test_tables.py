@@ -3,20 +3,22 @@
 import csv
 import io
 import json
+import re
 
 import numpy as np
 import openpyxl
 import pytest
 from datasets import Dataset, DatasetDict
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 import cb_transformers as cbt
 from cb_transformers.data.columns import label_names
-from cb_transformers.data.grids import read_delimited
 from cb_transformers.data.holdout import hold_out
 from cb_transformers.data.labelled import labelled_data
-from cb_transformers.data.readers import TableFormat, read_table
+from cb_transformers.data.language_tables import language_data
+from cb_transformers.data.readers import read_chunks, read_table
+from cb_transformers.data.table import TableFormat
 
 TEXTS = ["None", "NA", "1984", 'Café, "open"; late']
 LABELS = ["a", "b", "a", "b"]
@@ -34,7 +36,7 @@ def read(tmp_path):
     def read(name, content=None, concepts=(), classes=None, **form):
         if content is not None:
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        table = read_table(tmp_path / name, TableFormat(**form))
+        table = read_table(tmp_path / name, TableFormat(**form), TableFormat(**form).needs(labelled=True))
         return labelled_data(table, TableFormat(**form), concepts=concepts, classes=classes).to_list()
 
     return read
@@ -51,6 +53,7 @@ def read(tmp_path):
         ("t.csv", " TEXT , Label\u00a0\n" + BODY),
         ("t.csv", "Review,Sentiment\n" + BODY),
         ("t.csv", "Tickets, March; all teams\n\n" + with_separator(";")),
+        ("t.csv", "Description,Customer reviews\ntext,label\n" + BODY),
         ("t.csv", "Text,\nExported,2026-01-01\n,\ntext,label\n" + BODY),
         ("t.csv", "\n\ntext,label,,\n" + BODY.replace("a\n", "a\n,,\n \n")),
         ("t.csv", "text,label\n" + BODY.replace("NA,b\n", "NA,b\ntext,label\n")),
@@ -98,15 +101,97 @@ def test_a_workbook_with_a_title_a_margin_numbers_and_other_sheets(read, tmp_pat
         read("t.xlsx", sheet="Rows Copy")
 
 
-@given(
-    st.lists(st.text('ab,;|\t"\n ', min_size=1).map(str.strip).filter(bool), min_size=1, max_size=5),
-    st.sampled_from(",;\t|"),
+@pytest.mark.parametrize("other", [["text", "label", "comment"], ["Label", "Description"]])
+def test_a_second_sheet_with_the_columns_never_wins(read, tmp_path, other):
+    book = openpyxl.Workbook()
+    book.active.title = "Jan"
+    for sheet, header in ((book.active, ["text", "label"]), (book.create_sheet("Feb"), other)):
+        for row in (header, ["ball", "a"], ["#N/A", "b"], ["soup", "#N/A"]):
+            sheet.append(row)
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(ValueError, match=r"\['Jan', 'Feb'\].*--sheet"):
+        read("t.xlsx")
+    with pytest.raises(ValueError, match=r"Row 4 .* has no label: #N/A"):
+        read("t.xlsx", sheet="jan")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_a_data_sets_folder_reads_as_its_files(read, tmp_path, suffix):
+    parts = [{"text": ["null", "2020-01-01"], "label": ["01", "1"]}, {"label": ["010", "1"], "text": ["NA", "007"]}]
+    (tmp_path / "set").mkdir()
+    for number, part in enumerate(parts):
+        getattr(Dataset.from_dict(part), f"to_{suffix[:4]}")(tmp_path / "set" / f"train-{number}.{suffix}")
+    assert read("set") == read(f"set/train-0.{suffix}") + read(f"set/train-1.{suffix}")
+    assert [row["label"] for row in read("set")] == [["01"], ["1"], ["010"], ["1"]]
+    with pytest.raises(ValueError, match=r"train-1\..* unknown label '010'"):
+        read("set", classes=["01", "1"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "form"),
+    [
+        (
+            "t.tsv",
+            'a\tNone\nb\tNA\na\t1984\nb\tCafé, "open"; late',
+            {"header_row": 0, "text_columns": ["2"], "label_column": "1"},
+        ),
+        ("t.txt", BODY, {"header_row": 0, "text_columns": ["1"], "label_column": "2"}),
+        ("t.csv", "'text','label'\n'None','a'\n'NA','b'\n1984,a\n'Café, \"open\"; late',b", {"quote": "'"}),
+        ("t.csv", with_separator(":"), {"separator": ":"}),
+        ("t.csv", "text,label\ntext,label,\n" + BODY, {"header_row": 2}),
+    ],
 )
-def test_what_a_csv_writer_wrote_reads_back(texts, separator):
-    # Such a text could as well be two unquoted rows.
-    assume(not (separator == "\t" and any("\t" in text and "\n" in text for text in texts)))
-    csv.writer(file := io.StringIO(), delimiter=separator).writerows([["text", "label"], *([t, "x"] for t in texts)])
-    assert read_delimited(file.getvalue(), "t", ["text", "label"]).texts([0]) == texts
+def test_flags_read_what_has_no_header_or_other_marks(read, name, content, form):
+    assert read(name, content, **form) == CLEAN
+
+
+def test_a_late_quotation_mark_among_tabs_swallows_no_row(tmp_path):
+    texts = [*["ball"] * 20_000, '"Great', "soup", 'so-so"']
+    (file := tmp_path / "t.tsv").write_text("text\tn\n" + "".join(f"{text}\t1\n" for text in texts))
+    with pytest.raises(ValueError, match=r"Line 20002 .* --quote none"):
+        next(read_chunks(file, TableFormat(), [["text"]], []))
+    chunks = read_chunks(file, TableFormat(quote="none"), [["text"]], [])
+    assert [text for chunk in chunks for text in chunk.texts([0])] == texts
+
+
+def test_an_empty_text_is_left_out_and_a_lone_class_is_named(read, warnings_logged):
+    rows = read("t.csv", "text,label\nw,a\n ,b\nx,a\ny,b\nz,b\nTotal,2")
+    assert [row["text"] for row in rows] == [*"wxyz", "Total"]
+    assert re.search(r"Left out 1 of 6 rows.*Line 3 of", warnings_logged.text)
+    assert re.search(r"single row.*'2' \(Line 7 of", warnings_logged.text)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "{'x', 'café'}",
+        '["x", "caf\\u00e9"]',
+        "['x' 'café']",
+        "('x', 'caf\\xe9')",
+        'c("x", "café")',
+        "['x', 'café', 'X']",
+    ],
+)
+def test_a_list_in_a_cell_is_read_however_it_was_written(read, cell):
+    csv.writer(file := io.StringIO()).writerows([["text", "label"], ["a", cell], ["b", "set()"], ["c", "(1)"]])
+    labels = [[label.lower() for label in row["label"]] for row in read("t.csv", file.getvalue())]
+    assert labels == [["x", "café"], [], ["(1)"]]
+
+
+@pytest.mark.parametrize(
+    "cells", [("[0, 0, 1]", "[1, 1, 0]"), ("[0. 0. 1.]", "[1. 1. 0.]"), ("False;False;True", "1;1;0")]
+)
+def test_rows_of_zeros_and_ones_need_the_order_of_their_classes(tmp_path, cells):
+    csv.writer(content := io.StringIO()).writerows([["text", "label"], *zip("xy", cells, strict=True)])
+    (file := tmp_path / "t.csv").write_text(content.getvalue())
+    with pytest.raises(ValueError, match="rows of zeros and ones"):
+        cbt.load_table(file, label_separator=";")
+    assert list(cbt.load_table(file, label_separator=";", labels=list("cba"))["label"]) == [["a"], ["c", "b"]]
+
+
+def test_a_quoted_or_listed_na_is_a_class(read):
+    assert read("t.csv", 'text,label\nx,"NA"\ny,EU')[0]["label"] == ["NA"]
+    assert read("t.csv", "text,label\nx,NA\ny,EU", classes=["NA", "EU"])[0]["label"] == ["NA"]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +200,16 @@ def test_what_a_csv_writer_wrote_reads_back(texts, separator):
         ("t.txt", "text\n\nOne, two\u2028three\r\n1984", ["text", "One, two\u2028three", "1984"]),
         ("t.csv", "text\nOne, two\ntext\nthree", ["One, two", "text", "three"]),
         ("t.csv", 'text\n"One, two"\n"three\nfour"', ["One, two", "three\nfour"]),
-        ("t.tsv", 'text\tn\n"Great\t1\nso-so"\t2\n', ['"Great', 'so-so"']),
+        ("t.tsv", 'text\tn\n"a\nb"\t1\n', ["a\nb"]),
+        ("t.tsv", 'text\tn\n"a ""b"""\t1\n', ['a "b"']),
+        ("t.tsv", '"text"\t"n"\n"a"\t1\n', ["a"]),
+        ("t.csv", 'text\nball\n""\n\nrain\n', ["ball", "", "rain"]),
+        ("t.csv", ",message,type\n0,ball,text\n1,soup,text\n2,cake,photo\n", ["ball", "soup", "cake"]),
+        ("t.csv", "message,kind\nball,text\nsoup,text\ncake,photo\n", ["ball", "soup", "cake"]),
+        ("t.csv", "review,kind\ntext,a\nsoup,b\n", ["text", "soup"]),
+        ("t.csv", "Description,Customer reviews\nstars,text\n5,ball\n", ["ball"]),
+        ("t.csv", "Text\nid;text\n5;ball\n", ["ball"]),
+        ("t.json", '["a", null, "b"]', ["a", "", "b"]),
         ("t.tsv", 'text\tn\n"Great" film\t1\n', ['"Great" film']),
         ("t.json", '["a", "half \\ud83d"]', ["a", "half ?"]),
         ("t.jsonl", '{"text": "only"}', ["only"]),
@@ -124,7 +218,7 @@ def test_what_a_csv_writer_wrote_reads_back(texts, separator):
 )
 def test_texts_alone(name, content, texts, tmp_path):
     (tmp_path / name).write_bytes(content.encode())
-    table = read_table(tmp_path / name, TableFormat())
+    table = read_table(tmp_path / name, TableFormat(), TableFormat().needs(labelled=False))
     assert table.texts(table.text_columns([])) == texts
 
 
@@ -159,14 +253,25 @@ def test_a_column_named_after_a_concept_holds_its_labels(read):
 @pytest.mark.parametrize(
     ("name", "content", "keywords", "message"),
     [
-        ("t.csv", "words,label\nx,a", {}, r"no column 'text'.*'words', 'label'.*--text-column"),
+        (
+            "t.csv",
+            "words,label\nx,a",
+            {},
+            r"no header.*no column 'text'.*'words', 'label'.*--text-column.*--header-row 0",
+        ),
         ("t.csv", "text,team\nx,a", {}, r"no column 'label'.*--label-column"),
         ("t.csv", "text,Text ,label\nx,y,a", {}, "'text' is ambiguous.*'text' and 'Text'"),
         ("t.jsonl", '{"text": "x", "Text": "y", "label": "a"}', {}, "'text' is ambiguous"),
         ("t.csv", "text,topic,category\nx,a,b", {}, r"'topic', 'category'.*--label-column"),
         ("t.csv", "text,label\nx,a\ny,A", {}, "'label' of .* holds a single class"),
         ("t.csv", 'Title\ntext,label\n"x\ny",a\n\nz,\n', {}, "Line 6 of .* has no label in the column 'label'"),
-        ("t.csv", "text,label\nx,a\n ,b", {}, "Line 3 of .* has no text"),
+        ("t.csv", "text,label\n,a\n ,b", {}, "'text' of .* is empty"),
+        ("t.csv", '"text","label"\n"x","a"\n"y",NA', {}, "Line 3 of .* has no label: NA stands for"),
+        ("t.tsv", 'text\tlabel\n"a\tb\nc"\tpos\nd\tneg', {}, "Line 2 of .* --quote"),
+        ("t.tsv", 'ham\tSee you\nspam\tWin cash, cars, and "more" now', {}, r"no header.*\['ham', 'See you'\]"),
+        ("t.csv", "text,label\n'a, b',x", {}, "Line 2 .* single ones, pass --quote"),
+        ("t.csv", "Review,Topic\nlabel,text\na,x", {}, "could be row 1.* or row 2.*--header-row"),
+        ("t.csv", "a,b;c\nd,e;f", {"header_row": 0}, "Choose with --separator"),
         ("t.csv", "text,label\nx,a\ny,bee", {"classes": ["a", "be"]}, "Line 3 .* 'bee'.*closest names are 'be'"),
         ("t.csv", "text,label\nx,a\ny, z,b", {}, "Line 3 .* has 3 cells"),
         ("t.csv", 'text,label\nx,a\n"y,b\nz,a', {}, "Line 3 .* quotation mark"),
@@ -234,3 +339,17 @@ def test_load_table_gives_lists_if_a_row_has_several_labels_and_spells_them_as_t
     (tmp_path / "rows.csv").write_text("text,label\nx,a|b\ny,\nz,B\n")
     data = cbt.load_table(tmp_path / "rows.csv", label_separator="|", labels=["A", "b"])
     assert list(data["label"]) == [["A", "b"], [], ["b"]]
+
+
+def test_a_language_models_labels_are_never_discarded(tmp_path):
+    def read(labels, concepts):
+        (tmp_path / "t.csv").write_text("text,label\n" + "".join(f"x,{label}\n" for label in labels))
+        return language_data(
+            read_table(tmp_path / "t.csv", TableFormat(), [["text"]]), TableFormat(), concepts=concepts
+        )
+
+    assert list(read(["sky", "food"], ["food", "sky"])["label"]) == [["sky"], ["food"]]
+    assert read(["sky", "food"], ["food", "sky", "polite"]).to_list()[0] == {"text": "x", "food": 0, "sky": 1}
+    assert read(["good", "bad"], ["food", "sky"]).column_names == ["text"]
+    with pytest.raises(ValueError, match=r"Line 4 .* 'fod'.*closest names are 'food'"):
+        read(["sky", "food", "fod"], ["food", "sky"])

@@ -10,7 +10,7 @@ import cb_transformers as cbt
 
 from ..analysis.reading import reads_pictures
 from ..data.picture_loading import ANY_SPLIT, with_attribute_labels
-from ..data.readers import TableFormat
+from ..data.table import TableFormat
 from ..models.configuration_concepts import ConceptConfig
 from . import options as o
 from .inputs import read_model_rows, refuse_flags
@@ -19,6 +19,7 @@ from .output import check_html, note, plain_errors
 
 
 @plain_errors()
+@o.table_flags()
 def audit(
     model: Annotated[str, typer.Argument(help="A trained model's folder or Hub name.")],
     data: Annotated[str, typer.Argument(help="Labelled rows that the model did not train on.")],
@@ -36,15 +37,11 @@ def audit(
     samples: Annotated[int, o.option(None, "A language model's texts per concept and setting.", min=0)] = 32,
     backbone: Annotated[str | None, o.option(None, "A language model's backbone, if it has moved.")] = None,
     max_rows: Annotated[int, o.option(o.DATA, "The most rows to read, and twice as many of --train.", min=2)] = 2000,
-    text_column: o.TextColumn = None,
-    label_column: o.LabelColumn = None,
-    label_separator: o.LabelSeparator = None,
-    encoding: o.Encoding = "utf-8",
-    sheet: o.Sheet = None,
-    subset: o.Subset = None,
     split: o.Split = None,
     seed: o.Seed = 0,
     device: o.Device = None,
+    *,
+    form: TableFormat,
 ) -> None:
     """Measure how far a model's explanations deserve trust."""
     check_html(html)
@@ -52,7 +49,6 @@ def audit(
     if update_card and not Path(model).is_dir():
         raise ValueError(f"--update-card needs a model's folder, and {model} is none.")
     audited = load_model(model, device)
-    form = TableFormat(text_column or (), label_column, label_separator, encoding, sheet, subset)
     rows = read_model_rows(data, form, [split] if split else ANY_SPLIT, audited)
     if not reads_pictures(audited):
         refuse_flags({"attribute_labels": attribute_labels}, f"{model} reads texts")

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from ..concepts.concept_set import STRUCTURED_SUFFIXES
 from ..concepts.proposing import propose_concepts
-from ..data.readers import TableFormat
+from ..data.table import TableFormat
+from ..files import write_whole
 from . import options as o
 from .inputs import read_training_rows, refuse_flags
 from .models import choose_device, choose_scorer, choose_writer
@@ -15,21 +16,15 @@ from .texts import TextFlags
 
 
 @plain_errors()
+@o.table_flags()
 def concepts(
     data: o.Data,
     out: Annotated[Path, o.option(None, "The file to write: .yaml, .json, or else a concept per line.")],
     overwrite: Annotated[bool, o.option(None, "Replace that file if it exists.", "--overwrite")] = False,
-    text_column: o.TextColumn = None,
-    label_column: o.LabelColumn = None,
-    label_separator: o.LabelSeparator = None,
-    encoding: o.Encoding = "utf-8",
-    sheet: o.Sheet = None,
-    subset: o.Subset = None,
     split: o.Split = None,
     writer: o.Writer = None,
     scorer: o.Scorer = None,
     endpoint: o.Endpoint = None,
-    api_key: o.ApiKey = None,
     concepts_per_class: o.PerClass = None,
     concepts_from: o.ConceptsFrom = None,
     attribute_labels: o.AttributeLabels = None,
@@ -40,11 +35,12 @@ def concepts(
     backbone: o.Backbone = None,
     seed: o.Seed = 0,
     device: o.Device = None,
+    *,
+    form: TableFormat,
 ) -> None:
     """Propose concepts for labelled texts or pictures, as a file that you can edit."""
     if out.is_dir() or (out.exists() and not overwrite):
         raise FileExistsError(f"{out} exists. Choose another --out, or pass --overwrite to replace a file.")
-    form = TableFormat(text_column or (), label_column, label_separator, encoding, sheet, subset)
     if not overwrite:
         refuse_existing(rationales, "--rationales")
     for_pictures = PictureFlags(
@@ -60,13 +56,13 @@ def concepts(
         proposed = picture_concepts(rows, for_pictures, choose_encoder(backbone, where), concepts_per_class, seed)
     else:
         refuse_flags({"backbone": backbone}, f"{data} holds texts")
-        chat = choose_writer(writer, endpoint, api_key, where)
+        chat = choose_writer(writer, endpoint, where)
         judge = choose_scorer(scorer, chat, where)
         proposed = propose_concepts(rows, writer=chat, scorer=judge, concepts_per_class=concepts_per_class, seed=seed)
     if out.suffix.lower() in STRUCTURED_SUFFIXES:
         proposed.save(out)
     else:
-        out.write_bytes("".join(f"{name}\n" for name in proposed.names).encode(encoding))
+        write_whole(out, "".join(f"{name}\n" for name in proposed.names).encode(form.encoding))
     for label in proposed.classes:
         print(printable(label))
         print("".join(f"  {printable(concept.name)}\n" for concept in proposed if label in concept.classes), end="")

@@ -8,7 +8,7 @@ import typer
 import cb_transformers as cbt
 
 from ..analysis.reading import writes_text
-from ..data.readers import TableFormat
+from ..data.table import TableFormat
 from ..models.configuration_concepts import ConceptConfig
 from . import options as o
 from .inputs import read_model_rows, refuse_flags
@@ -19,6 +19,7 @@ from .runs import check_out
 
 
 @plain_errors()
+@o.table_flags()
 def edit(
     model: Annotated[str, typer.Argument(help="A trained model's folder or Hub name.")],
     out: Annotated[Path, o.option(None, "The new or empty folder in which to save the edited model.")],
@@ -28,14 +29,10 @@ def edit(
     ] = None,
     refit: Annotated[str | None, o.option(None, "Then fit the head again on these rows.", metavar="DATA")] = None,
     overwrite: o.Overwrite = False,
-    text_column: o.TextColumn = None,
-    label_column: o.LabelColumn = None,
-    label_separator: o.LabelSeparator = None,
-    encoding: o.Encoding = "utf-8",
-    sheet: o.Sheet = None,
-    subset: o.Subset = None,
     split: o.Split = None,
     device: o.Device = None,
+    *,
+    form: TableFormat,
 ) -> None:
     """Remove concepts from a model or restore them, and print those that are then removed."""
     if not (remove or restore or refit):
@@ -51,7 +48,6 @@ def edit(
     edited.restore_concepts(restoring)
     edited.remove_concepts(removing)
     if refit is not None:
-        form = TableFormat(text_column or (), label_column, label_separator, encoding, sheet, subset)
         cbt.fit_head(edited, read_model_rows(refit, form, [split or "train"], edited))
     edited.save_pretrained(out)
     for name in edited.removed_concepts:

@@ -10,8 +10,8 @@ from ..analysis.reading import reads_pictures, writes_text
 from ..data.labelled import labelled_data
 from ..data.language_tables import language_data
 from ..data.picture_loading import read_data, with_attribute_labels
-from ..data.readers import TableFormat, read_table
-from ..data.table import Table
+from ..data.readers import read_table
+from ..data.table import Table, TableFormat
 from .pictures import PictureFlags
 from .texts import TextFlags
 
@@ -57,7 +57,10 @@ def read_model_rows(source: str, form: TableFormat, splits: Sequence[str], model
     """Labelled rows for a trained model, with any columns that are named after its concepts."""
     config = model.config
     if writes_text(model):
-        return language_data(read_table(source, form, splits), form, concepts=config.concept_names, all_listed=False)
+        table = read_table(source, form, form.needs(labelled=False), splits)
+        return language_data(table, form, concepts=config.concept_names, labels_are_complete=config.exclusive)
+    if not reads_pictures(model):
+        form = with_trained_columns(form, config)
     rows = read_data(source, form, splits, classes=config.class_names)
     if isinstance(rows, Table) == reads_pictures(model):
         raise ValueError(
@@ -65,16 +68,14 @@ def read_model_rows(source: str, form: TableFormat, splits: Sequence[str], model
         )
     if not isinstance(rows, Table):
         return rows
-    form = replace(form, text_columns=form.text_columns or trained_columns(rows, config))
     return labelled_data(rows, form, classes=config.class_names, concepts=config.concept_names)
 
 
-def trained_columns(table: Table, config: PreTrainedConfig) -> Sequence[str]:
-    """The text columns that `train` read, if `table` has any of them."""
-    names = config.text_columns or ()
-    return names if any(table.find(name) is not None for name in names) else ()
+def with_trained_columns(form: TableFormat, config: PreTrainedConfig) -> TableFormat:
+    """Unless the user names others, the text columns are those that `train` read."""
+    return replace(form, text_columns=form.text_columns or config.text_columns or ())
 
 
 def refuse_flags(flags: Mapping[str, object], reason: str) -> None:
-    for name in (name for name, value in flags.items() if value is not None):
-        raise ValueError(f"--{name.replace('_', '-')} does not apply, since {reason}.")
+    if given := [name for name, value in flags.items() if value is not None]:
+        raise ValueError(f"--{given[0].replace('_', '-')} does not apply, since {reason}.")

@@ -14,7 +14,8 @@ from ..data.chats import chat_columns
 from ..data.columns import fold, label_names, read_column
 from ..data.holdout import hold_out
 from ..data.language_tables import language_data
-from ..data.readers import TableFormat, read_table
+from ..data.readers import read_table
+from ..data.table import TableFormat
 from ..training.schedule import language_schedule
 from .models import choose_scorer, choose_writer, default_max_length
 from .output import note, printable
@@ -36,14 +37,14 @@ def read_language_rows(
     seed: int,
 ) -> tuple[Dataset, Dataset | None, cbt.ConceptSet]:
     """The training rows, the validation rows, and the concepts: those given, or else the labels."""
-    rows = language_data(
-        read_table(source, form, [split or "train"]), form, concepts=concepts.names if concepts else None
-    )
+    needs = form.needs(labelled=concepts is None or form.label_column is not None)
+    table = read_table(source, form, needs, [split or "train"])
+    rows = language_data(table, form, concepts=concepts.names if concepts else None)
     concepts, labelled = concepts or cbt.ConceptSet(label_names(rows, "label")), "label" in rows.column_names
     if eval_source is None and eval_split is None:
         return *hold_out(rows, seed, list(map(fold, scored_texts(rows, "text")))), concepts
-    table = read_table(eval_source or source, form, [eval_split] if eval_split else ["validation", "test"])
-    return rows, language_data(table, form, concepts=concepts.names, labelled=labelled), concepts
+    table = read_table(eval_source or source, form, needs, [eval_split] if eval_split else ["validation", "test"])
+    return rows, language_data(table, form, concepts=concepts.names, labels_are_complete=labelled), concepts
 
 
 def language_trainer(
@@ -54,7 +55,6 @@ def language_trainer(
     validation: Dataset | None,
     *,
     device: torch.device,
-    api_key: str | None,
     epochs: int | None,
     recipe: str,
     **arguments: Any,
@@ -74,7 +74,9 @@ def language_trainer(
     model = cbt.CBLLMForCausalLM.from_backbone(backbone, concepts, exclusive=exclusive, recipe=recipe)
     if not labelled:
         cbt.CBTrainer(model, args, eval_dataset=rows.select([0]))  # refuses what cannot work, before the slow step
-        chat = choose_writer(flags.writer, flags.endpoint, api_key, device)
+        if flags.scorer != "chat" and (flags.writer or flags.endpoint):
+            raise ValueError("--writer and --endpoint do not apply to given concepts, unless you pass --scorer chat.")
+        chat = choose_writer(flags.writer, flags.endpoint, device)
         scorer = choose_scorer(flags.scorer, chat, device)
         rows = cbt.score_concepts(rows, concepts, scorer=scorer, budget=flags.budget, seed=args.seed)
         if validation is not None:

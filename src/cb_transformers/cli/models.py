@@ -51,12 +51,12 @@ def load_model(name: str, device: str | None) -> PreTrainedModel:
     return AutoModel.from_pretrained(name, trust_remote_code=False).to(choose_device(device))
 
 
-def choose_writer(name: str | None, endpoint: str | None, api_key: str | None, device: torch.device) -> Chat:
+def choose_writer(name: str | None, endpoint: str | None, device: torch.device) -> Chat:
     if endpoint is None:
         return ChatModel(name or DEFAULT_WRITER, device=device)
     if name is None:
         raise ValueError("--endpoint needs --writer, the name of the model there.")
-    return ChatEndpoint(endpoint, name, api_key=api_key)
+    return ChatEndpoint(endpoint, name)
 
 
 def choose_scorer(

@@ -1,9 +1,14 @@
 """The arguments that several commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+
+from ..data.table import TableFormat
 
 DATA, CONCEPTS, PICTURES, TRAINING = "Data", "Concepts", "Pictures", "Training"
 DATA_HELP = "A CSV, TSV, JSON, JSON Lines, Parquet, Excel or text file, a folder of pictures, or a Hub data set."
@@ -14,12 +19,6 @@ def option(panel: str | None, help: str, *names: str, **settings: Any) -> Any:
 
 
 Data = Annotated[str, Argument(help=DATA_HELP)]
-TextColumn = Annotated[list[str] | None, option(DATA, "The column of texts. Repeat it to join several.")]
-LabelColumn = Annotated[str | None, option(DATA, "The column of labels.")]
-LabelSeparator = Annotated[str | None, option(DATA, "What stands between the labels of a text that has several.")]
-Encoding = Annotated[str, option(DATA, "The encoding of text files.")]
-Sheet = Annotated[str | None, option(DATA, "The sheet of an Excel workbook.")]
-Subset = Annotated[str | None, option(DATA, "The configuration of a Hub data set.")]
 Split = Annotated[str | None, option(DATA, "The split of a Hub data set or a folder.")]
 
 Writer = Annotated[str | None, option(CONCEPTS, "The chat model that writes concepts; by default a small local one.")]
@@ -29,7 +28,6 @@ Scorer = Annotated[
 Endpoint = Annotated[
     str | None, option(CONCEPTS, "Send texts to this OpenAI-compatible URL, at which --writer names the model.")
 ]
-ApiKey = Annotated[str | None, option(CONCEPTS, "The endpoint's key.", envvar="CB_TRANSFORMERS_API_KEY")]
 PerClass = Annotated[int | None, option(CONCEPTS, "The most concepts to propose for a class.", min=1)]
 
 Backbone = Annotated[str | None, option(None, "A Hub name or a folder: MiniLM, SigLIP or SmolLM2-135M.")]
@@ -49,3 +47,42 @@ Html = Annotated[Path | None, option(None, "Also write one HTML file that needs 
 Overwrite = Annotated[bool, option(None, "Replace a model in --out. Other files there stay.", "--overwrite")]
 Seed = Annotated[int, option(None, "The seed of every random choice.", min=0, max=2**32 - 1)]
 Device = Annotated[str | None, option(None, "Such as cpu or cuda; by default the best at hand.")]
+
+TABLE_FLAGS = {
+    "text_columns": Annotated[
+        list[str] | None, option(DATA, "The column of texts. Repeat it to join several.", "--text-column")
+    ],
+    "label_column": Annotated[str | None, option(DATA, "The column of labels.")],
+    "label_separator": Annotated[
+        str | None, option(DATA, "What stands between the labels of a text that has several.")
+    ],
+    "encoding": Annotated[str | None, option(DATA, "The encoding of text files: utf-8.")],
+    "sheet": Annotated[str | None, option(DATA, "The sheet of an Excel workbook.")],
+    "subset": Annotated[str | None, option(DATA, "The configuration of a Hub data set.")],
+    "header_row": Annotated[
+        int | None, option(DATA, "The header's line. With 0 there is none, and columns are called 1, 2, ...", min=0)
+    ],
+    "separator": Annotated[str | None, option(DATA, "What stands between cells: one character, or tab.")],
+    "quote": Annotated[str | None, option(DATA, """What stands around a cell: ", ' or none.""")],
+}
+
+
+def table_flags(*unused: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the flags that say how to read a table, and pass them to it as `form`."""
+    flags = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in TABLE_FLAGS.items()
+        if name not in unused
+    ]
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_form(**given: Any) -> None:
+            settings = {flag.name: value for flag in flags if (value := given.pop(flag.name)) is not None}
+            command(form=TableFormat(**settings), **given)
+
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != "form"]
+        with_form.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        return with_form
+
+    return decorate

@@ -1,5 +1,6 @@
 """Writing users' text so that it stays text in a terminal or a spreadsheet."""
 
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -35,9 +36,19 @@ def note(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """End with a message, and no traceback, on what the user can mend."""
+    """Show what the package logs, and end with a message and no traceback on what the user can mend."""
+    logger, handler = logging.getLogger("transformers.cb_transformers"), _Notes()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
     try:
         yield
     except BrokenPipeError:
@@ -45,3 +56,7 @@ def plain_errors() -> Iterator[None]:
     except (ValueError, OSError, ImportError) as error:
         note(f"Error: {' '.join(str(error).splitlines())}")
         raise typer.Exit(1) from error
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = True

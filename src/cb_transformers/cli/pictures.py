@@ -16,6 +16,7 @@ from ..concepts.picture_embeddings import DEFAULT_ENCODER, DualEncoder
 from ..data.attribute_names import class_name
 from ..data.columns import label_names
 from ..data.concept_labels import stored_names
+from ..files import write_whole
 from .output import note
 
 
@@ -63,7 +64,7 @@ def picture_concepts(
     if flags.rationales is not None:
         flags.rationales.parent.mkdir(parents=True, exist_ok=True)
         lines = (json.dumps(asdict(picture)) + "\n" for picture in selection.pictures)
-        flags.rationales.write_text("".join(lines), encoding="utf-8")
+        write_whole(flags.rationales, "".join(lines).encode())
         note(f"Wrote the rationales of {len(selection.pictures):,} pictures to {flags.rationales}.")
     return selection.concepts
 

@@ -10,15 +10,14 @@ from tqdm.auto import tqdm
 
 from ..analysis.decisions import Decider
 from ..analysis.explaining import Explanations, explain_pictures, explain_texts
-from ..data.chunks import read_chunks
 from ..data.columns import as_text, is_empty
 from ..data.picture_loading import ANY_SPLIT, read_data
 from ..data.pictures import Pictures
-from ..data.readers import TableFormat
-from ..data.table import Table
+from ..data.readers import read_chunks
+from ..data.table import Table, TableFormat
 from ..models import CBLLMSequenceClassificationConfig, VIRALConfig
 from . import options as o
-from .inputs import refuse_flags, trained_columns
+from .inputs import refuse_flags, with_trained_columns
 from .interventions import parse_interventions
 from .models import load_config, load_model
 from .output import check_html, note, plain_errors
@@ -28,6 +27,7 @@ HTML_ROWS = 1000
 
 
 @plain_errors()
+@o.table_flags("label_column", "label_separator")
 def predict(
     model: Annotated[str, typer.Argument(help="A trained classifier's folder or Hub name.")],
     data: Annotated[str | None, typer.Argument(help=o.DATA_HELP)] = None,
@@ -41,13 +41,11 @@ def predict(
     words: Annotated[
         bool | None, o.option(None, "Find the words that raised each concept, which is slow. By default for --text.")
     ] = None,
-    text_column: o.TextColumn = None,
     id_column: Annotated[str | None, o.option(o.DATA, "A column to copy into the results, as `id`.")] = None,
-    encoding: o.Encoding = "utf-8",
-    sheet: o.Sheet = None,
-    subset: o.Subset = None,
     split: o.Split = None,
     device: o.Device = None,
+    *,
+    form: TableFormat,
 ) -> None:
     """Classify texts or pictures, and say which concepts decided. Results keep the order and number of the rows."""
     if (data is None) == (text is None):
@@ -57,7 +55,6 @@ def predict(
     check_html(html)
     config = load_config(model, CBLLMSequenceClassificationConfig | VIRALConfig, "classifier")
     settings = parse_interventions(intervene or [], config.concept_names)
-    form = TableFormat(encoding=encoding, sheet=sheet, subset=subset)
 
     def load() -> Decider:
         decider = Decider(load_model(model, device), top, flip=as_json or html is not None or data is None)
@@ -65,24 +62,31 @@ def predict(
         return decider
 
     if isinstance(config, VIRALConfig):
-        unused = {"text": text, "text_column": text_column, "id_column": id_column, "words": words or None}
+        unused = {
+            "text": text,
+            "text_column": form.text_columns or None,
+            "id_column": id_column,
+            "words": words or None,
+        }
         refuse_flags(unused, f"{model} reads pictures")
         rows = read_data(str(data), form, [split] if split else [], labelled=False)
         if isinstance(rows, Table):
             raise ValueError(f"{model} reads pictures, and {data} has no column `image` or `path` that names some.")
         pictures = Pictures(rows)
+        note(f"Read {len(pictures):,} pictures of {data}.")
         key, results = "path", _picture_results(load(), pictures, settings)
     else:
-        chunks: Iterator[Table] = iter([Table("--text", ["text"], [[text]], [1])])
-        if data is not None:
-            form.text_columns = [*(text_column or config.text_columns or ()), *filter(None, [id_column])]
-            chunks = read_chunks(data, form, [split] if split else ANY_SPLIT)
+        chunks: Iterator[Table] = iter([Table("--text", ["text"], [[text]], [1], named=False)])
+        if data is None:
+            refuse_flags({"text_column": form.text_columns or None, "id_column": id_column}, "there is no table")
+        else:
+            form = with_trained_columns(form, config)
+            chunks = read_chunks(data, form, form.needs(labelled=False), [split] if split else ANY_SPLIT)
         first = next(chunks)
-        columns = first.text_columns(text_column or (trained_columns(first, config) if data else ()))
-        ids = None if id_column is None else first.require(id_column, "--id-column")
+        _columns(first, form, id_column)  # refuses missing ones before the model is loaded
         with_words = data is None if words is None else words
-        results = _text_results(load(), chain([first], chunks), columns, ids, settings, with_words)
-        key = "id" if ids is not None else "" if as_json else "text"
+        results = _text_results(load(), chain([first], chunks), form, id_column, settings, with_words)
+        key = "id" if id_column is not None else "" if as_json else "text"
 
     if html is not None:
         results = _also_as_html(results, html)
@@ -93,17 +97,24 @@ def predict(
         (write_json if as_json else write_csv)(results, key)
 
 
+def _columns(table: Table, form: TableFormat, id_column: str | None) -> tuple[list[int], int | None]:
+    return table.text_columns(form.text_columns), None if id_column is None else table.require(
+        id_column, "--id-column"
+    )
+
+
 def _text_results(
     decider: Decider,
     chunks: Iterable[Table],
-    columns: list[int],
-    ids: int | None,
+    form: TableFormat,
+    id_column: str | None,
     intervene: dict[str, Any],
     words: bool,
 ) -> Iterator[Result]:
     """Each row's id or else its text, and its decision. A row without a text keeps its place."""
     rows = cut = empty = 0
     for table in chunks:
+        columns, ids = _columns(table, form, id_column)
         keys = texts = table.texts(columns)
         if ids is not None:
             keys = ["" if is_empty(value) else as_text(value) for value in table.cells(ids)]
@@ -115,6 +126,10 @@ def _text_results(
             decision = next(decisions) if text else None
             cut += bool(decision and decision.truncated)
             yield key, decision
+    if table.source != "--text":
+        note(
+            f"Read {rows:,} rows of {table.source}: texts in {' and '.join(repr(table.header[at]) for at in columns)}."
+        )
     if cut:
         note(f"{cut:,} of {rows:,} texts were cut to the length that the model was trained on.")
     if empty:

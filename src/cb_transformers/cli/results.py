@@ -22,11 +22,11 @@ def write_json(results: Iterable[Result], name: str) -> None:
 
 def write_csv(results: Iterable[Result], name: str) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow([name, "label", "score", "concepts"])
+    writer.writerow([name, "label", "score", "concepts", "truncated"])
     for key, decision in results:
-        cells = ["", "", ""]
+        cells = ["", "", "", ""]
         if decision:
             label = decision.label if decision.labels is None else "; ".join(decision.labels)
             reasons = "; ".join(f"{each.name} ({each.contribution:+.2f})" for each in decision.concepts)
-            cells = [label, f"{decision.score:.4f}", reasons]
+            cells = [label, f"{decision.score:.4f}", reasons, "yes" if decision.truncated else "no"]
         writer.writerow(map(cell, [key, *cells]))

@@ -4,7 +4,8 @@ import hashlib
 import os
 import shutil
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
+from itertools import count
 from pathlib import Path
 
 from transformers.trainer_utils import SaveStrategy
@@ -29,6 +30,43 @@ def check_out(out: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{out} is not an empty folder. Choose another --out, or pass --overwrite to {purpose}.")
 
 
+class Run:
+    """Marks the folder as one command's own until that has finished, even if it has saved its model already."""
+
+    def __init__(self, out: Path, command: object) -> None:
+        self.out = out
+        self._mark = out / CHECKPOINTS / f"command-{hashlib.sha256(ascii(command).encode()).hexdigest()[:16]}"
+
+    @property
+    def was_interrupted(self) -> bool:
+        return self._mark.exists()
+
+    def begin(self) -> None:
+        self._mark.parent.mkdir(parents=True, exist_ok=True)
+        for other in self._mark.parent.glob("command-*"):
+            other.unlink()
+        self._mark.touch()
+
+    def finish(self) -> None:
+        for path in filter(Path.is_dir, self._mark.parent.iterdir()):
+            shutil.rmtree(path, ignore_errors=True)
+        shutil.rmtree(self._mark.parent, ignore_errors=True)
+
+
+def save_concepts(concepts: cbt.ConceptSet, file: Path, proposed: bool) -> None:
+    """Write proposed concepts beside their model. A file that lists others is set aside, since it may hold edits."""
+    if file.exists():
+        with suppress(ValueError):
+            if cbt.ConceptSet.load(file) == concepts:
+                return
+        aside = next(path for n in count(1) if not (path := file.with_stem(f"{file.stem}.former-{n}")).exists())
+        file.rename(aside)
+        note(f"{file} listed other concepts, and is now {aside}.")
+    elif not proposed:
+        return
+    concepts.save(file)
+
+
 def train_and_save(trainer: cbt.CBTrainer, out: Path) -> None:
     args, resuming = trainer.args, False
     # Once its pictures are embedded, an image classifier trains in less time than its checkpoints would take.
@@ -43,7 +81,6 @@ def train_and_save(trainer: cbt.CBTrainer, out: Path) -> None:
     with redirect_stdout(sys.stderr):  # where the Trainer prints its logs
         trainer.train(resume_from_checkpoint=resuming)
     trainer.save_model(str(out))
-    shutil.rmtree(out / CHECKPOINTS, ignore_errors=True)
 
 
 def _fingerprint(trainer: cbt.CBTrainer) -> str:

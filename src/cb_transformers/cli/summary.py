@@ -24,9 +24,8 @@ def print_summary(model: PreTrainedModel, validation: Dataset | None) -> None:
         predicted = np.array([np.isin(names, each.labels if config.multi_label else each.label) for each in decisions])  # type: ignore[arg-type]
         truth = read_labels(validation, "label", names) == 1
         f1 = f1_scores(predicted, truth)
-        caveat = " These rows also chose the thresholds." if config.multi_label else ""
         print(f"Accuracy {accuracy(predicted, truth):.3f}, macro F1 {np.nanmean(f1):.3f}", end=" ")
-        print(f"on {len(validation):,} validation rows.{caveat}")
+        print(f"on {len(validation):,} validation rows.")
         if cut := sum(bool(each.truncated) for each in decisions):
             print(f"{cut:,} of them were cut. To read more of each, raise --max-length or --max-windows.")
         scores = {

@@ -37,12 +37,13 @@ def text_trainer(
     validation: Dataset | None,
     *,
     device: torch.device,
-    api_key: str | None,
     per_class: int | None,
     **config: Any,
 ) -> tuple[cbt.CBTrainer, cbt.ConceptSet]:
     """Propose the concepts unless they are given, score them, and build the trainer."""
-    chat = choose_writer(flags.writer, flags.endpoint, api_key, device)
+    if concepts is not None and flags.scorer != "chat" and (flags.writer or flags.endpoint):
+        raise ValueError("--writer and --endpoint do not apply to given concepts, unless you pass --scorer chat.")
+    chat = choose_writer(flags.writer, flags.endpoint, device)
     backbone, windows = backbone or DEFAULT_BACKBONE, flags.max_windows or 1
     args.learning_rate, args.max_length = flags.learning_rate, flags.max_length or default_max_length(backbone)
 

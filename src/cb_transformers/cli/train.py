@@ -13,7 +13,7 @@ from ..data.columns import label_names, read_column
 from ..data.holdout import hold_out
 from ..data.picture_loading import has_split
 from ..data.pictures import Pictures
-from ..data.readers import TableFormat
+from ..data.table import TableFormat
 from ..training.schedule import default_schedule, device_settings
 from . import options as o
 from .inputs import read_training_rows, read_validation_rows, refuse_flags
@@ -21,12 +21,13 @@ from .language import language_trainer, print_language_summary, read_language_ro
 from .models import choose_device
 from .output import note, plain_errors, refuse_existing
 from .pictures import PictureFlags, choose_encoder, picture_concepts, picture_trainer
-from .runs import check_out, train_and_save
+from .runs import Run, check_out, save_concepts, train_and_save
 from .summary import print_summary
 from .texts import TextFlags, text_trainer
 
 
 @plain_errors()
+@o.table_flags()
 def train(
     data: o.Data,
     out: Annotated[Path, o.option(None, "The new or empty folder in which to save the model.")],
@@ -36,19 +37,12 @@ def train(
     eval_data: Annotated[
         str | None, o.option(o.DATA, "Validation rows; by default a tenth of DATA.", "--eval")
     ] = None,
-    text_column: o.TextColumn = None,
-    label_column: o.LabelColumn = None,
-    label_separator: o.LabelSeparator = None,
-    encoding: o.Encoding = "utf-8",
-    sheet: o.Sheet = None,
-    subset: o.Subset = None,
     split: o.Split = None,
     eval_split: Annotated[str | None, o.option(o.DATA, "The split of --eval: validation, else test.")] = None,
     concepts: Annotated[Path | None, o.option(o.CONCEPTS, "A file of concepts; by default they are proposed.")] = None,
     writer: o.Writer = None,
     scorer: o.Scorer = None,
     endpoint: o.Endpoint = None,
-    api_key: o.ApiKey = None,
     concepts_per_class: o.PerClass = None,
     budget: Annotated[int | None, o.option(o.CONCEPTS, "The text-concept pairs to score: 8,000.", min=1)] = None,
     concepts_from: o.ConceptsFrom = None,
@@ -81,14 +75,20 @@ def train(
     overwrite: o.Overwrite = False,
     seed: o.Seed = 0,
     device: o.Device = None,
+    *,
+    form: TableFormat,
 ) -> None:
     """Train a classifier or a steerable language model, and print its scores."""
-    check_out(out, overwrite)
-    refuse_existing(rationales, "--rationales")
+    run = Run(out, sorted(locals().items()))
+    if not run.was_interrupted:
+        check_out(out, overwrite)
+        refuse_existing(rationales, "--rationales")
     listed = None
     if concepts is not None:
-        listed = cbt.ConceptSet.load(concepts, "utf-8" if concepts.suffix.lower() in STRUCTURED_SUFFIXES else encoding)
-    form = TableFormat(text_column or (), label_column, label_separator, encoding, sheet, subset)
+        refuse_flags({"concepts_per_class": concepts_per_class}, "--concepts lists the concepts")
+        listed = cbt.ConceptSet.load(
+            concepts, "utf-8" if concepts.suffix.lower() in STRUCTURED_SUFFIXES else form.encoding
+        )
     for_texts = TextFlags(writer, scorer, endpoint, budget, learning_rate, max_length, max_windows)
     captioning = (captioner, caption_prompt, captions_per_class, rationales)
     for_pictures = PictureFlags(
@@ -104,15 +104,17 @@ def train(
             refuse_flags(scoring, "the labels name the concepts")
         settings: dict[str, Any] = {
             "device": choose_device(device),
-            "api_key": api_key,
             "epochs": epochs,
             "recipe": recipe,
         }
         trainer = language_trainer(
             rows, listed, backbone, for_texts, held_out, **settings, output_dir=str(out), disable_tqdm=False, seed=seed
         )
+        run.begin()
         train_and_save(trainer, out)
+        save_concepts(listed, out / "concepts.yaml", proposed=False)
         print_language_summary(trainer.model, seed)
+        run.finish()
         return note(f"Saved the model in {out}.")
 
     rows, text_columns = read_training_rows(
@@ -128,8 +130,7 @@ def train(
     else:
         splits = [eval_split] if eval_split else ["validation", "test"]
         validation = read_validation_rows(eval_data, form, splits, labels, of_pictures, seed)
-    kind = "pictures" if of_pictures else f"texts from {text_columns}"
-    note(f"Training on {len(rows):,} {kind} in {len(labels)} classes.")
+    note(f"Training on {len(rows):,} {'pictures' if of_pictures else 'texts'} in {len(labels)} classes.")
 
     where = choose_device(device)
     schedule = (
@@ -145,7 +146,7 @@ def train(
         disable_tqdm=False,
         seed=seed,
     )
-    config: dict[str, Any] = {"labels": labels, "recipe": recipe}
+    config: dict[str, Any] = {"labels": labels, "ordered_labels": False, "recipe": recipe}
     config["problem_type"] = "multi_label_classification" if multi_label else None
     if of_pictures:
         encoder = choose_encoder(backbone, where)
@@ -161,14 +162,12 @@ def train(
             args,
             validation,
             device=where,
-            api_key=api_key,
             per_class=concepts_per_class,
             **config,
         )
+    run.begin()
     train_and_save(trainer, out)
-    if concepts is None and (out / "concepts.yaml").exists():
-        note(f"{out / 'concepts.yaml'} was left as it is. The new concepts are in the model's config and card.")
-    elif concepts is None:
-        listed.save(out / "concepts.yaml")
+    save_concepts(listed, out / "concepts.yaml", proposed=concepts is None)
     print_summary(trainer.model, validation)
+    run.finish()
     note(f"Saved the model in {out}.")

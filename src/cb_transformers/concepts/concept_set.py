@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import yaml
 
+from ..files import write_whole
 from ..models.concept import Concept, ConceptsLike, concept_index, listed_classes, parse_concepts
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -99,7 +100,7 @@ class ConceptSet:
                 f"{path} cannot hold these concepts whole. Classes, descriptions and line breaks need a .json or "
                 ".yaml file, in which concepts are grouped by class: all of them, in order, or none."
             )
-        path.write_text(text, encoding="utf-8")
+        write_whole(path, text.encode())
 
     def _file_content(self) -> list[Any] | dict[str, list[Any]]:
         entries = [{"name": c.name, "description": c.description} if c.description else c.name for c in self]

@@ -1,6 +1,7 @@
 """Reading texts and labels from a data set, with errors that name the column and the row."""
 
 import re
+import reprlib
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -45,10 +46,19 @@ def checked_texts(texts: Sequence[Any], source: str) -> list[str]:
     return list(texts)
 
 
-def read_labels(data: Dataset, column: str, names: Sequence[str]) -> NDArray[np.float32]:
-    """Read a column of names, indices or lists of them as `(rows, names)` zeros and ones; an empty cell gives NaN."""
-    values = read_column(data, column)
-    lookup = _LabelLookup(names, data.features[column])
+def read_labels(data: Dataset, column: str, names: Sequence[str], *, ordered: bool = False) -> NDArray[np.float32]:
+    """Read a column of names, or of lists of them, as `(rows, names)` zeros and ones. An empty cell gives NaN.
+
+    Args:
+        ordered: Whether the user gave the order of `names`. Only then may data without names of its own hold indices,
+            or rows of zeros and ones.
+    """
+    values = _label_cells(data, column)
+    if is_multi_hot(values, len(names)):
+        if not ordered:
+            raise ValueError(f"The column {column!r} holds rows of zeros and ones. {_no_order(names)}")
+        return np.array([[np.nan] * len(names) if row is None else row for row in values], dtype=np.float32)
+    lookup = _LabelLookup(names, ordered)
     table = np.zeros((len(values), len(names)), dtype=np.float32)
     for row, value in enumerate(values):
         if is_empty(value):
@@ -61,11 +71,51 @@ def read_labels(data: Dataset, column: str, names: Sequence[str]) -> NDArray[np.
     return table
 
 
+def _label_cells(data: Dataset, column: str) -> list[Any]:
+    """With a `ClassLabel`'s names in place of its indices."""
+    values, names = read_column(data, column), declared_names(data, column)
+    if names is None or names == list(map(str, range(len(names)))):  # as `ClassLabel(num_classes=2)` has
+        return values
+    name_of = dict(enumerate(names)).get  # and -1 is the Hub's "no label"
+    return [list(map(name_of, value)) if isinstance(value, list) else name_of(value) for value in values]
+
+
+def declared_names(data: Dataset, column: str) -> list[str] | None:
+    feature = data.features[column]
+    feature = getattr(feature, "feature", feature)  # the element of a list
+    return list(feature.names) if isinstance(feature, ClassLabel) else None
+
+
+def is_multi_hot(values: Sequence[Any], width: int | None = None) -> bool:
+    """Whether every row is a zero or one per class, and not a list of classes. `width` is their number, if known."""
+    rows = [row for row in values if row is not None]
+    if not rows or not all(isinstance(row, list) and all(cell in (0, 1) for cell in row) for row in rows):
+        return False
+    widths = set(map(len, rows))
+    if widths == {width} or (width is None and len(widths) == 1 and min(widths) > 1):
+        return True
+    if max(widths) > 2 or any(len(set(row)) < len(row) for row in rows):
+        raise ValueError(
+            f"The labels are rows of {' or '.join(map(str, sorted(widths)))} zeros and ones, and must have one for "
+            f"each of the {f'{width} ' if width else ''}classes."
+        )
+    return False
+
+
+def _no_order(names: Sequence[str]) -> str:
+    return (
+        f"Nothing says which of {reprlib.repr(list(names))} a position stands for. Write the names into the column, "
+        "cast it to a `ClassLabel` with them, or give a classifier's `from_backbone` their order as `labels`."
+    )
+
+
 def label_names(data: Dataset, column: str) -> list[str]:
     """The names of a `ClassLabel`, or else the labels that occur, in order, each as it is most often spelt."""
     values = read_column(data, column)
-    if isinstance(feature := getattr(data.features[column], "feature", data.features[column]), ClassLabel):
-        return list(feature.names)
+    if (declared := declared_names(data, column)) is not None:
+        return declared
+    if is_multi_hot(values):
+        raise ValueError(f"The column {column!r} holds rows of zeros and ones. List each row's classes by name.")
     labels = (label for value in values for label in (value if isinstance(value, list) else [value]))
     names: dict[str, str] = {}
     for name, _ in Counter(as_text(label) for label in labels if not is_empty(label)).most_common():
@@ -91,12 +141,6 @@ def as_text(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
-def holds_indices(data: Dataset, column: str, names: Sequence[str]) -> bool:
-    """Whether `read_labels` has only the order of `names` to go by."""
-    lookup = _LabelLookup(names, data.features[column])
-    return not (lookup.holds_texts or lookup.dataset_names or lookup.numbers_are_names)
-
-
 def is_empty(value: object) -> bool:
     return value is None or value != value or (isinstance(value, str) and not value.strip())
 
@@ -107,37 +151,29 @@ def fold(name: str) -> str:
 
 
 class _LabelLookup:
-    """Finds a label among the model's names, whatever its letter case, or takes it as an index."""
+    """Finds a label among the model's names, whatever its letter case."""
 
-    def __init__(self, names: Sequence[str], feature: Any) -> None:
-        feature = getattr(feature, "feature", feature)  # the element of a list
-        dataset_names = feature.names if isinstance(feature, ClassLabel) else None
-        self.holds_texts = "string" in getattr(feature, "dtype", "")
-        self.names = names
+    def __init__(self, names: Sequence[str], ordered: bool) -> None:
+        self.names, self.ordered = names, ordered
         spellings = Counter(map(fold, names))
         self.indices = {fold(name): index for index, name in enumerate(names) if spellings[fold(name)] == 1}
         self.indices |= {name: index for index, name in enumerate(names)}
-        # A data set may order the same names differently. If it shares none with the model, only the order is left.
-        shares_names = dataset_names and any(self._find(name) is not None for name in dataset_names)
-        self.dataset_names = dataset_names if shares_names else None
-        self.numbers_are_names = dataset_names is None and all(name.lstrip("-").isdecimal() for name in names)
-
-    def _find(self, name: str) -> int | None:
-        return self.indices.get(name, self.indices.get(fold(name)))
+        numbers = {index: float(name) for index, name in enumerate(names) if re.fullmatch(r"-?\d+(\.\d+)?", name)}
+        self.indices = {as_text(number): index for index, number in numbers.items()} | self.indices
+        self.numbers_are_names = bool(numbers)
 
     def index(self, label: object) -> int:
-        if isinstance(label, bool) and self._find(str(label)) is not None:
-            label = str(label)
-        if isinstance(label, Real) and float(label).is_integer():
-            number = int(float(label))
-            if self.numbers_are_names:
-                label = str(number)
-            elif not 0 <= number < len(self.dataset_names or self.names):
-                raise ValueError(f"the index {number} is out of range for {len(self.names)} names.")
-            elif self.dataset_names:
-                label = self.dataset_names[number]
-            else:
-                return number
-        if not isinstance(label, str) or (index := self._find(label)) is None:
+        name = as_text(label)
+        if (
+            index := self.indices.get(label if isinstance(label, str) else name, self.indices.get(fold(name)))
+        ) is not None:
+            return index
+        if isinstance(label, bool) and self.numbers_are_names:
+            return self.index(int(label))
+        if self.numbers_are_names or not (isinstance(label, Real) and float(label).is_integer()):
             raise ValueError(f"the label {label!r} is unknown. {closest_names(label, self.names)}")
+        if not self.ordered:
+            raise ValueError(f"the label {label!r} is a number. {_no_order(self.names)}")
+        if not 0 <= (index := int(float(label))) < len(self.names):
+            raise ValueError(f"the index {index} is out of range for {len(self.names)} names.")
         return index

@@ -1,8 +1,7 @@
 """The `concept_labels` column, and the user's own columns of labels.
 
-The column is a fixed-size list of floats, which is some fifty times faster to read than a struct with a field per
-concept. The names and the scorers are kept as JSON in the `id` of its element type, which
-survives `map`, `select`, `save_to_disk` and Parquet.
+Each row of the column maps concepts' names to values, so the names go wherever the values do. The scorers that wrote
+it are noted as JSON in the `id` of its first field.
 """
 
 import json
@@ -11,10 +10,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import ClassLabel, Dataset, List, Value
+from datasets import ClassLabel, Dataset, Value
 from numpy.typing import NDArray
 
 COLUMN = "concept_labels"
+TRUTH = {"true": 1.0, "yes": 1.0, "y": 1.0, "x": 1.0, "1": 1.0, "false": 0.0, "no": 0.0, "n": 0.0, "0": 0.0}
 
 
 def without_stored_labels(data: Dataset) -> Dataset:
@@ -24,15 +24,17 @@ def without_stored_labels(data: Dataset) -> Dataset:
 def with_concept_labels(
     data: Dataset, labels: NDArray[np.float32], names: Sequence[str], sources: Sequence[str] = ()
 ) -> Dataset:
-    data = without_stored_labels(data)
-    notes = json.dumps({"names": list(names), "sources": list(sources)})
-    feature = List(Value("float32", id=notes), length=len(names))
-    return data.add_column(COLUMN, pa.FixedSizeListArray.from_arrays(labels.ravel(), len(names)), feature=feature)
+    feature = {name: Value("float32") for name in names}
+    if sources:
+        feature[names[0]] = Value("float32", id=json.dumps({"sources": list(sources)}))
+    column = pa.StructArray.from_arrays(list(np.ascontiguousarray(labels.T, dtype=np.float32)), names=list(names))
+    return without_stored_labels(data).add_column(COLUMN, column, feature=feature)
 
 
 def stored_names(data: Dataset) -> list[str]:
     """The concepts that `concept_labels` names, if any."""
-    return _notes(data).get("names", [])
+    feature = data.features.get(COLUMN)
+    return list(feature) if isinstance(feature, dict) else _notes(data).get("names", [])
 
 
 def label_sources(data: Dataset) -> list[str]:
@@ -41,8 +43,10 @@ def label_sources(data: Dataset) -> list[str]:
 
 
 def _notes(data: Dataset) -> dict[str, list[str]]:
-    element = getattr(data.features.get(COLUMN), "feature", None)
-    return json.loads(getattr(element, "id", None) or "{}")
+    """Version 0.1 stored a list in each row, and noted the names too."""
+    feature = data.features.get(COLUMN)
+    elements = feature.values() if isinstance(feature, dict) else [getattr(feature, "feature", None)]
+    return json.loads(next(filter(None, (getattr(element, "id", None) for element in elements)), "{}"))
 
 
 def read_concept_labels(data: Dataset, names: Sequence[str], reserved: Collection[str] = ()) -> NDArray[np.float32]:
@@ -50,34 +54,43 @@ def read_concept_labels(data: Dataset, names: Sequence[str], reserved: Collectio
 
     A column named after a concept wins over `concept_labels`, unless it is `label` or `reserved` for something else.
     """
-    table = data.with_format("arrow")
-    stored = _stored_labels(data, names) if COLUMN in data.column_names else {}
+    features = data.features
+    own = (set(names) & set(features)) - {COLUMN, "label", *reserved}
+    table = data.with_format("arrow", columns=[name for name in features if name in own or name == COLUMN])[:]
+    stored = _stored_labels(table[COLUMN], stored_names(data) or names) if COLUMN in features else {}
     labels = np.full((len(data), len(names)), np.nan, dtype=np.float32)
     for index, name in enumerate(names):
         if name in stored:
             labels[:, index] = _checked(stored[name], f"{COLUMN!r} for the concept {name!r}")
-        if name in data.column_names and name not in {COLUMN, "label", *reserved}:
-            if isinstance(data.features[name], ClassLabel) and data.features[name].num_classes != 2:
-                raise ValueError(f"The column {name!r} must hold numbers from 0 to 1, not classes.")
-            own = _checked(_floats(table[name], name), repr(name))
-            labels[:, index] = np.where(np.isnan(own), labels[:, index], own)
+        if name in own:
+            if isinstance(features[name], ClassLabel):
+                values = _answers(table[name], name, features[name])
+            else:
+                values = _checked(_floats(table[name], name), repr(name))
+            labels[:, index] = np.where(np.isnan(values), labels[:, index], values)
     return labels
 
 
-def _stored_labels(data: Dataset, names: Sequence[str]) -> dict[str, NDArray[np.float32]]:
-    column, feature = data.with_format("arrow")[COLUMN], data.features[COLUMN]
-    if isinstance(feature, dict):
-        return {name: _floats(pc.struct_field(column, [name]), COLUMN) for name in names if name in feature}
-    if not hasattr(feature, "feature"):
-        raise ValueError(f"The column {COLUMN!r} must hold a list or a mapping per row; it holds {feature}.")
-    # A plain list has no names of its own, and is taken to be in the order of `names`.
-    order = stored_names(data) or names
+def _stored_labels(column: pa.ChunkedArray, order: Sequence[str]) -> dict[str, NDArray[np.float32]]:
+    """A plain list has no names of its own, and is taken to be in the given `order`."""
+    if pa.types.is_struct(column.type):
+        return {field.name: _floats(part, COLUMN) for field, part in zip(column.type, column.flatten(), strict=True)}
+    if not pa.types.is_nested(column.type):
+        raise ValueError(f"The column {COLUMN!r} must hold a mapping or a list per row; it holds {column.type}.")
     lengths = pc.list_value_length(column).fill_null(-1).to_numpy()
-    for row in np.flatnonzero((lengths != len(order)) & (lengths != -1))[:1]:
+    if (wrong := (lengths != len(order)) & (lengths != -1)).any():
+        row = wrong.argmax()
         raise ValueError(f"Row {row} of the column {COLUMN!r} has {lengths[row]} values for {len(order)} concepts.")
-    values = np.full((len(data), len(order)), np.nan, dtype=np.float32)
+    values = np.full((len(column), len(order)), np.nan, dtype=np.float32)
     values[lengths != -1] = _floats(pc.list_flatten(column), COLUMN).reshape(-1, len(order))
     return dict(zip(order, values.T, strict=True))
+
+
+def _answers(indices: pa.ChunkedArray, column: str, feature: ClassLabel) -> NDArray[np.float32]:
+    answers = [TRUTH.get(name.strip().lower()) for name in feature.names]
+    if None in answers:
+        raise ValueError(f"The column {column!r} must hold numbers from 0 to 1, or yes and no, not {feature.names}.")
+    return np.array([*answers, np.nan], dtype=np.float32)[indices.fill_null(-1).to_numpy()]
 
 
 def _floats(values: pa.ChunkedArray, column: str) -> NDArray[np.float32]:
@@ -88,7 +101,8 @@ def _floats(values: pa.ChunkedArray, column: str) -> NDArray[np.float32]:
 
 
 def _checked(values: NDArray[np.float32], column: str) -> NDArray[np.float32]:
-    for row in np.flatnonzero((values < 0) | (values > 1))[:1]:
+    if (wrong := (values < 0) | (values > 1)).any():
+        row = wrong.argmax()
         raise ValueError(
             f"Row {row} of the column {column} holds {values[row]:g}, but a concept label lies in [0, 1]."
         )

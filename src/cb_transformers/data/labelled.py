@@ -1,78 +1,156 @@
 """From a table's cells to a data set of texts, labels and the user's own concept labels."""
 
+import ast
+import json
 import math
 import re
-from collections.abc import Sequence
+import reprlib
+from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from datasets import Dataset
+from transformers.utils import logging
 
 from ..models.concept import closest_names
-from .columns import as_text, fold, is_empty, label_names
-from .readers import TableFormat
-from .table import LABEL_NAMES, Table
+from .columns import as_text, fold, is_empty, is_multi_hot, label_names
+from .concept_labels import TRUTH
+from .table import CHAT_NAMES, LABEL_NAMES, Placeholder, Table, TableFormat
+
+logger = logging.get_logger(f"transformers.{__name__}")
 
 MAX_CLASSES = 1000
 LABEL_SEPARATORS = ";|,"
-TRUTH = {"true": 1.0, "yes": 1.0, "y": 1.0, "x": 1.0, "false": 0.0, "no": 0.0, "n": 0.0}
-UNKNOWN = ("na", "n/a", "nan", "none", "null", "unknown", "?")
+UNKNOWN = ("na", "<na>", "n/a", "#n/a", "nan", "none", "null", "unknown", "?")
+EXCEL_ERROR = r"#(N/A|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC)!|NAME\?)"
+# How pandas, NumPy, R and JSON write a list, a set or a tuple into a cell.
+ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++\.?\d*+|[Tt]rue|[Ff]alse"""
+LIST = rf"(?:[\[{{]|c\(|set\(|\((?=.*,|\)))(?:\s*+(?:{ITEM})\s*+,?)*+\s*[\]}})]"
 
 
 def labelled_data(
-    table: Table, form: TableFormat, *, classes: Sequence[str] | None = None, concepts: Sequence[str] = ()
+    table: Table,
+    form: TableFormat,
+    *,
+    classes: Sequence[str] | None = None,
+    ordered: bool = False,
+    concepts: Sequence[str] = (),
 ) -> Dataset:
     """`text`, `label` as a list of names in every row, and the columns that are named after `concepts`."""
     columns = table.text_columns(form.text_columns)
-    column = table.choose(form.label_column, LABEL_NAMES, "--label-column", taken=columns)
-    if column in columns:
+    column = label_column(table, form, columns)
+    table = without_empty_rows(table, columns)
+    texts, labels = table.texts(columns), class_cells(table, column, form.label_separator, classes, ordered)
+    own = own_concept_labels(table, concepts, taken=[*columns, column])
+    log_reading(table, columns, column, labels, own)
+    return Dataset.from_dict({"text": texts, "label": labels, **own})
+
+
+def label_column(table: Table, form: TableFormat, text_columns: Sequence[int]) -> int:
+    column = table.choose(form.label_column, LABEL_NAMES, "--label-column", taken=text_columns)
+    if column in text_columns:
         raise ValueError(f"The column {table.header[column]!r} cannot be both the text and the label.")
-    texts, labels = required_texts(table, columns), class_cells(table, column, form.label_separator, classes)
-    data = Dataset.from_dict({"text": texts, "label": labels})
-    return with_own_concept_labels(data, table, concepts, taken=[*columns, column])
+    return column
 
 
-def required_texts(table: Table, columns: Sequence[int]) -> list[str]:
-    texts = table.texts(columns)
-    for row in (row for row, text in enumerate(texts) if not text):
-        raise ValueError(f"{table.place(row)} has no text in the column {table.header[columns[0]]!r}.")
-    return texts
+def log_reading(
+    table: Table,
+    columns: Sequence[int],
+    column: int | None,
+    labels: Sequence[list[str]],
+    concepts: Collection[str] = (),
+) -> None:
+    parts = [f"texts in {' and '.join(repr(table.header[index]) for index in columns)}"] if columns else []
+    if column is not None:
+        classes = list({fold(label): label for each in labels for label in each}.values())
+        parts.append(f"{len(classes):,} classes in {table.header[column]!r}, {reprlib.repr(sorted(classes))}")
+    if concepts:
+        parts.append(f"labels for {len(concepts):,} concepts")
+    logger.info(f"Read {len(table.rows):,} rows of {table.source}: {'; '.join(parts)}.")
 
 
-def with_own_concept_labels(data: Dataset, table: Table, concepts: Sequence[str], taken: Sequence[int]) -> Dataset:
-    for concept in concepts:
-        if concept not in data.column_names and (own := table.find(concept)) not in (None, *taken):
-            data = data.add_column(concept, concept_cells(table, own))
-    return data
+def without_empty_rows(table: Table, columns: Sequence[int]) -> Table:
+    """Leave out the rows that have nothing in `columns`, and name them."""
+    filled = [not all(map(is_empty, cells)) for cells in zip(*map(table.cells, columns), strict=True)]
+    if not any(filled):
+        raise ValueError(f"{table.describe(columns[0])} is empty.")
+    if empty := [row for row, is_filled in enumerate(filled) if not is_filled]:
+        places = "; ".join(map(table.place, empty[:5])) + "; and more" * (len(empty) > 5)
+        logger.warning(f"Left out {len(empty):,} of {len(filled):,} rows, which have no text: {places}.")
+    return table.select([row for row, is_filled in enumerate(filled) if is_filled])
 
 
-def class_cells(table: Table, column: int, separator: str | None, classes: Sequence[str] | None) -> list[list[str]]:
-    """Each row's labels, which must be among `classes`. Without them, there must be from two to 1,000."""
-    name, labels = table.header[column], []
-    for row, cell in enumerate(table.cells(column)):
+def own_concept_labels(table: Table, concepts: Sequence[str], taken: Sequence[int]) -> dict[str, list[Any]]:
+    """The columns that are named after `concepts`."""
+    columns = {name: table.find(name) for name in concepts if name not in ("text", "label", *CHAT_NAMES)}
+    return {name: concept_cells(table, column) for name, column in columns.items() if column not in (None, *taken)}
+
+
+def class_cells(
+    table: Table, column: int, separator: str | None, classes: Sequence[str] | None, ordered: bool = False
+) -> list[list[str]]:
+    """Each row's labels, which must be among `classes`. Without them, there must be from two to 1,000.
+
+    Args:
+        ordered: Whether the user gave the order of `classes`, so that a cell may hold a zero or one for each.
+    """
+    cells, known = table.cells(column), set(map(fold, classes or ()))
+    for row, cell in enumerate(cells):
+        is_placeholder = isinstance(cell, Placeholder) or (isinstance(cell, str) and re.fullmatch(EXCEL_ERROR, cell))
         if isinstance(cell, dict) or (is_empty(cell) and not separator):
-            raise ValueError(f"{table.place(row)} has no label in the column {name!r}.")
-        labels.append(_cell_labels(cell, separator))
+            raise ValueError(f"{table.place(row)} has no label in the column {table.header[column]!r}.")
+        if is_placeholder and fold(cell) not in known:
+            advice = " If it is a class, put it in quotation marks." if isinstance(cell, Placeholder) else ""
+            raise ValueError(f"{table.place(row)} has no label: {cell} stands for a missing value.{advice}")
+    labels = [cell_labels(cell, separator) for cell in cells]
+    flags = [[TRUTH.get(fold(label), math.nan) for label in each] for each in labels]
+    if max(map(len, labels)) > 1 and is_multi_hot(flags, len(classes) if classes and ordered else None):
+        if not (classes and ordered):
+            raise ValueError(
+                f"{table.describe(column)} holds rows of zeros and ones, and nothing says which class a position "
+                "stands for. List each row's classes by name, or give `load_table` their order as `labels`."
+            )
+        return [[name for name, flag in zip(classes, each, strict=True) if flag] for each in flags]
+    labels = [list({fold(label): label for label in each}.values()) for each in labels]
     if classes is None:
         classes = label_names(Dataset.from_dict({"label": labels}), "label")
         _check_classes(classes, labels, table.describe(column))
         if separator is None:
             _refuse_joined(classes, table.describe(column))
-    known = set(map(fold, classes))
-    for row, label in ((row, label) for row, each in enumerate(labels) for label in each if fold(label) not in known):
-        raise ValueError(
-            f"{table.place(row)} has the label {label!r}, which no training row has. {closest_names(label, classes)}"
-        )
+        _warn_of_lone_classes(table, labels)
+        return labels
+    for row, each in enumerate(labels):
+        if unknown := [label for label in each if fold(label) not in known]:
+            raise ValueError(
+                f"{table.place(row)} has the unknown label {unknown[0]!r}. {closest_names(unknown[0], classes)}"
+            )
     return labels
 
 
-def _cell_labels(cell: Any, separator: str | None) -> list[str]:
-    if isinstance(cell, str) and re.fullmatch(r"""\[(\s*('[^']*'|"[^"]*"|\d+)\s*,?)*+\]""", cell.strip()):
-        # How pandas and json write a list into a cell.
-        cell = ["".join(parts) for parts in re.findall(r"""'([^']*)'|"([^"]*)"|(\d+)""", cell)]
+def cell_labels(cell: Any, separator: str | None) -> list[str]:
+    if isinstance(cell, str) and re.fullmatch(LIST, cell.strip()):
+        cell = list(map(_unquoted, re.findall(ITEM, cell)))
     elif not isinstance(cell, list):
         cell = cell.split(separator) if separator and isinstance(cell, str) else [cell]
-    labels = (re.sub(r"^(-?\d+)\.0+$", r"\1", as_text(label)) for label in cell if not is_empty(label))
-    return list({fold(label): label for label in labels}.values())
+    texts = (as_text(label).encode(errors="replace").decode() for label in cell if not is_empty(label))
+    return [re.sub(r"^(-?\d+)\.0+$", r"\1", text) for text in texts]
+
+
+def _unquoted(item: str) -> str:
+    try:
+        return json.loads(item) if item[0] == '"' else ast.literal_eval(item) if item[0] == "'" else item.rstrip(".")
+    except (SyntaxError, ValueError):  # a backslash that escapes nothing
+        return item[1:-1]
+
+
+def _warn_of_lone_classes(table: Table, labels: Sequence[list[str]]) -> None:
+    counts = Counter(fold(label) for each in labels for label in each)
+    lone = [(row, label) for row, each in enumerate(labels) for label in each if counts[fold(label)] == 1]
+    if lone:
+        places = "; ".join(f"{label!r} ({table.place(row)})" for row, label in lone[:5]) + "; and more" * (
+            len(lone) > 5
+        )
+        logger.warning(f"A class of a single row may be a typing error or a total: {places}.")
 
 
 def _check_classes(classes: Sequence[str], labels: Sequence[list[str]], column: str) -> None:

@@ -8,55 +8,55 @@ from datasets import Dataset
 
 from .chats import as_conversation, chat_columns
 from .columns import as_text, fold, is_empty
-from .labelled import class_cells, required_texts, with_own_concept_labels
-from .readers import TableFormat
-from .table import LABEL_NAMES, Table, column_key
+from .labelled import cell_labels, class_cells, label_column, log_reading, own_concept_labels, without_empty_rows
+from .table import LABEL_NAMES, Table, TableFormat, column_key
 
 
 def language_data(
-    table: Table,
-    form: TableFormat,
-    *,
-    concepts: Sequence[str] | None = None,
-    labelled: bool | None = None,
-    all_listed: bool = True,
+    table: Table, form: TableFormat, *, concepts: Sequence[str] | None = None, labels_are_complete: bool = False
 ) -> Dataset:
     """`text`, or `prompt` and `completion`, or `messages`; `label`; and the columns that are named after `concepts`.
 
+    A label column that names none of `concepts` is left out. One that names only some says nothing of the others, so
+    it becomes a column for each of its own.
+
     Args:
-        labelled: Whether to read the label column. By default it is read unless there are `concepts` and it does not
-            hold just those.
-        all_listed: Whether it must then hold every one of them.
+        labels_are_complete: Whether a concept that no row names is absent from all, and not unknown.
     """
     names = [] if form.text_columns else chat_columns(list(map(column_key, table.header)))
-    if names:
-        columns = [table.require(name, "--text-column") for name in names]
-        data = _conversations(table, names, columns)
+    columns = [table.require(name, "--text-column") for name in names] or table.text_columns(form.text_columns)
+    table = without_empty_rows(table, columns[-1:] if names else columns)
+    data = _conversations(table, names, columns) if names else {"text": table.texts(columns)}
+
+    if concepts is None or form.label_column is not None:
+        column: int | None = label_column(table, form, columns)
     else:
-        columns = table.text_columns(form.text_columns)
-        data = Dataset.from_dict({"text": required_texts(table, columns)})
-    if labelled is None:
-        labelled = (
-            concepts is None or form.label_column is not None or _lists_the_concepts(table, form, concepts, all_listed)
+        column = _column_of_concepts(table, form, concepts, taken=columns)
+    labels = [] if column is None else class_cells(table, column, form.label_separator, concepts)
+    own = own_concept_labels(table, concepts or (), taken=[*columns, *([] if column is None else [column])])
+    log_reading(table, columns, column, labels, own)
+
+    folded = [set(map(fold, each)) for each in labels]
+    named = [name for name in concepts or () if any(fold(name) in each for each in folded)]
+    if column is not None and (labels_are_complete or len(named) == len(concepts or ())):
+        return Dataset.from_dict({**data, "label": labels, **own})
+    return Dataset.from_dict({name: [float(fold(name) in each) for each in folded] for name in named} | own | data)
+
+
+def _column_of_concepts(table: Table, form: TableFormat, concepts: Sequence[str], taken: Sequence[int]) -> int | None:
+    known = set(map(fold, concepts))
+    found = [
+        column
+        for column, name in enumerate(table.header)
+        if column_key(name) in LABEL_NAMES and column not in taken
+        if any(
+            fold(label) in known for cell in table.cells(column) for label in cell_labels(cell, form.label_separator)
         )
-    if labelled:
-        column = table.choose(form.label_column, LABEL_NAMES, "--label-column", taken=columns)
-        if column in columns:
-            raise ValueError(f"The column {table.header[column]!r} cannot be both the text and the label.")
-        data = data.add_column("label", class_cells(table, column, form.label_separator, concepts))
-        columns = [*columns, column]
-    return with_own_concept_labels(data, table, concepts or (), taken=columns)
+    ]
+    return found[0] if len(found) == 1 else label_column(table, form, taken) if found else None
 
 
-def _lists_the_concepts(table: Table, form: TableFormat, concepts: Sequence[str], all_listed: bool) -> bool:
-    try:
-        cells = class_cells(table, table.choose(None, LABEL_NAMES, "--label-column"), form.label_separator, concepts)
-    except ValueError:
-        return False
-    return not all_listed or {fold(label) for labels in cells for label in labels} == set(map(fold, concepts))
-
-
-def _conversations(table: Table, names: list[str], columns: list[int]) -> Dataset:
+def _conversations(table: Table, names: list[str], columns: list[int]) -> dict[str, list[Any]]:
     rows = []
     for row, cells in enumerate(zip(*map(table.cells, columns), strict=True)):
         try:
@@ -65,12 +65,13 @@ def _conversations(table: Table, names: list[str], columns: list[int]) -> Datase
         except ValueError as error:
             raise ValueError(f"{table.place(row)}: {error}") from None
     if names == ["messages"]:
-        return Dataset.from_dict({"messages": [each.messages for _, each in rows]})
+        return {"messages": [each.messages for _, each in rows]}
     if all(isinstance(cell, str) for cells, _ in rows for cell in cells):
-        return Dataset.from_list([dict(zip(names, cells, strict=True)) for cells, _ in rows])
-    return Dataset.from_list(
-        [{"prompt": each.messages[: each.start], "completion": each.messages[each.start :]} for _, each in rows]
-    )
+        return {name: [cells[index] for cells, _ in rows] for index, name in enumerate(names)}
+    return {
+        "prompt": [each.messages[: each.start] for _, each in rows],
+        "completion": [each.messages[each.start :] for _, each in rows],
+    }
 
 
 def _parse(cell: Any, holds_messages: bool) -> Any:

@@ -7,7 +7,8 @@ from datasets import Dataset
 
 from .columns import fold, label_names, read_column
 from .labelled import labelled_data
-from .readers import TableFormat, read_table
+from .readers import read_table
+from .table import TableFormat
 
 
 def load_table(
@@ -22,6 +23,9 @@ def load_table(
     sheet: str | None = None,
     subset: str | None = None,
     split: str = "train",
+    header_row: int | None = None,
+    separator: str | None = None,
+    quote: str | None = None,
 ) -> Dataset:
     """Read a labelled table as `cb-transformers train` does, into the columns `text` and `label`.
 
@@ -31,13 +35,19 @@ def load_table(
         source: A CSV, TSV, JSON, JSON Lines, Parquet or Excel file, or a Hub data set.
         text_column, label_column: By default, those with the usual names. Several text columns are joined.
         label_separator: What stands between a cell's labels.
-        labels: The labels that may occur, such as the training rows' when these are for validation.
+        labels: The labels that may occur, such as the training rows' when these are for validation. A cell
+            may then also hold a zero or one for each, in this order.
         concepts: The names of concepts. A column named after one is kept, as your own labels for it.
         subset, split: Of a Hub data set.
+        header_row: The header's line or row. With 0 there is none, and the columns are called "1", "2" and so on.
+        separator, quote: What stands between cells, and around them. A `quote` of "none" means that nothing does.
     """
     text_columns = [text_column] if isinstance(text_column, str) else text_column
-    form = TableFormat(text_columns, label_column, label_separator, encoding, sheet, subset)
-    data = labelled_data(read_table(source, form, [split]), form, classes=labels, concepts=concepts)
+    form = TableFormat(
+        text_columns, label_column, label_separator, encoding, sheet, subset, header_row, separator, quote
+    )
+    table = read_table(source, form, form.needs(labelled=True), [split])
+    data = labelled_data(table, form, classes=labels, ordered=True, concepts=concepts)
     return with_usual_spelling(data, labels)
 
 

@@ -11,11 +11,10 @@ from datasets import Image as ImageFeature
 from ..models.concept import closest_names
 from .archives import find_archive, load_archive
 from .concept_labels import COLUMN, with_concept_labels
-from .labelled import class_cells
+from .labelled import class_cells, log_reading
 from .loading import with_usual_spelling
 from .picture_folders import folder_splits, has_pictures, is_packed, is_picture, picture_data, pictures_in, unpacked
 from .picture_tables import (
-    CLASS_NAMES,
     caption_cells,
     caption_column,
     captions_beside,
@@ -24,8 +23,8 @@ from .picture_tables import (
     read_attribute_labels,
 )
 from .pictures import Pictures
-from .readers import TableFormat, as_table, read_source
-from .table import Table, column_key
+from .readers import as_table, read_source
+from .table import CLASS_NAMES, Table, TableFormat, column_key
 
 ANY_SPLIT = ("test", "validation", "train")
 
@@ -87,7 +86,7 @@ def read_data(
         if is_packed(path) or has_pictures(folder):
             return _from_folder(folder, form, splits, labelled, classes)
 
-    rows = read_source(source, form, splits or ANY_SPLIT)
+    rows = read_source(source, form, form.needs(labelled), splits or ANY_SPLIT)
     if isinstance(rows, Dataset):
         images = [name for name, feature in rows.features.items() if isinstance(feature, ImageFeature)]
         if images and not form.text_columns:
@@ -168,4 +167,6 @@ def _with_classes(data: Dataset, table: Table, form: TableFormat, labelled: bool
     if not labelled:
         return data
     column = table.choose(form.label_column, CLASS_NAMES, "--label-column")
-    return data.add_column("label", class_cells(table, column, form.label_separator, classes))
+    labels = class_cells(table, column, form.label_separator, classes)
+    log_reading(table, [], column, labels)
+    return data.add_column("label", labels)

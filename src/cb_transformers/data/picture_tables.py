@@ -4,7 +4,6 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +13,14 @@ from transformers.utils import logging
 
 from .attribute_names import class_name
 from .columns import as_text, fold, is_empty
+from .headers import NoHeaderError
 from .labelled import concept_cells
 from .picture_folders import is_picture
-from .readers import SUFFIXES, TableFormat, read_table
-from .table import LABEL_NAMES, Table, column_key
+from .readers import SUFFIXES, read_table
+from .table import CLASS_NAMES, PATH_NAMES, Table, TableFormat, column_key
 
 logger = logging.get_logger(f"transformers.{__name__}")
 
-PATH_NAMES = ("image", "path", "file name", "file", "filename", "image path", "photo", "picture")
-CLASS_NAMES = (*LABEL_NAMES, "class name")
 CAPTION_NAMES = ("captions", "caption")
 NOT_ATTRIBUTES = (*PATH_NAMES, *CLASS_NAMES, *CAPTION_NAMES, "id", "split")
 
@@ -48,8 +46,12 @@ def caption_column(table: Table) -> int | None:
 
 
 def _read(file: str | os.PathLike, form: TableFormat) -> Table:
-    expected = [*PATH_NAMES, *CLASS_NAMES, *CAPTION_NAMES]
-    return read_table(file, replace(form, text_columns=expected, label_column=None, sheet=None))
+    """The column that names the pictures or the classes need not have a usual name."""
+    form = TableFormat(encoding=form.encoding)
+    try:
+        return read_table(file, form, [[*PATH_NAMES, *CLASS_NAMES]])
+    except NoHeaderError:
+        return read_table(file, form, [])
 
 
 def _parts(path: str) -> tuple[str, ...]:

@@ -86,9 +86,11 @@ class ClassifierConfig(ConceptConfig):
 
     Args:
         ordered_labels: Whether the user gave the order of the classes, so that a bare number may stand for one.
+        head_fit: The `penalty`, `concepts_per_class` and `class_weights` with which `fit_head` fits by default.
     """
 
     ordered_labels: bool | None = None
+    head_fit: dict[str, Any] | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)

@@ -15,11 +15,12 @@ from ..models.losses import known_targets
 from .arguments import CBTrainingArguments
 from .calibration import calibrate
 from .concept_targets import with_named_concepts
+from .coverage import covering_sample, require_all
 from .eraser import fit_eraser, fit_standardisation
 from .language_rows import language_rows
 from .reader import steady_reader
 from .recipe import OWN_LABELS
-from .rows import sample_rows, with_array
+from .rows import with_array
 from .statistics import Moments
 from .text_recipe import TextRecipe
 
@@ -131,11 +132,16 @@ class CausalLMRecipe(LanguageRecipe):
                 validation = rows
             calibrate(self.model, validation, args.calibration_samples, args.seed, progress=not args.disable_tqdm)
 
+    def check_fit_rows(self, rows: Dataset) -> None:
+        if self.args.concept_loss_weight and (self.args.eraser_fits or self.args.calibration_samples):
+            removed = self.model.bottleneck.kept.cpu() == 0
+            require_all((self._known_targets(rows)[0] > 0) | removed, self.model.config.concept_names, "concept")
+
     @property
     def _erases(self) -> bool:
         return bool(self.args.eraser_fits and self.args.concept_loss_weight)
 
     def _fit_eraser(self, rows: Dataset, limit: int) -> Moments:
-        rows = sample_rows(rows, limit)
+        rows = covering_sample(rows, self._known_targets(rows)[0] > 0, limit)
         with self._mixed_precision():
-            return fit_eraser(self.model, self._batches(rows, limit, "Fitting the eraser"), self._prior(rows))
+            return fit_eraser(self.model, self._batches(rows, len(rows), "Fitting the eraser"), self._prior(rows))

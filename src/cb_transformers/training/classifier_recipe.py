@@ -7,9 +7,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..data.tokens import special_frame
 from ..models.backbone import evaluating
 from .arguments import CBTrainingArguments
-from .classifier_rows import is_encoded, with_classes, with_loss_weights
+from .classifier_rows import class_members, is_encoded, with_classes, with_loss_weights
+from .coverage import require_all
 from .rows import token_inputs, tokenize, with_array
-from .sparse_head import DEFAULT_PENALTY, TextHeadFitter
+from .sparse_head import DEFAULT_PENALTY, TextHeadFitter, remember_fit
 from .statistics import fix_standardisation
 from .text_recipe import TextRecipe
 
@@ -41,6 +42,10 @@ class ClassifierRecipe(TextRecipe):
     def prepare_training(self, data: Dataset) -> Dataset:
         return with_loss_weights(self.prepare(data), self.model.config, self.args.class_weights)
 
+    def check_fit_rows(self, rows: Dataset) -> None:
+        if self.args.final_head_fit:
+            require_all(class_members(rows, self.model.config), self.model.config.class_names, "class")
+
     def before_step(self, rows: Dataset, step: int, total_steps: int) -> None:
         if step > 0:
             return
@@ -64,4 +69,5 @@ class ClassifierRecipe(TextRecipe):
         fitter = TextHeadFitter(self.model, self.tokenizer, args.train_batch_size, not args.disable_tqdm)
         if args.final_head_fit:
             fitter.fit_weights(rows, args.elastic_net_weight, args.head_concepts_per_class)
-        fitter.fit_thresholds(rows if validation is None else validation)
+        fitter.fit_thresholds(rows)  # not on the validation rows, whose F1 is reported
+        remember_fit(self.model, args.elastic_net_weight, args.head_concepts_per_class, args.class_weights)

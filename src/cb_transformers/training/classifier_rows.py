@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 import numpy as np
+import torch
 from datasets import Dataset
+from torch import Tensor
 from transformers import PreTrainedConfig
 
-from ..data.columns import read_labels
+from ..data.columns import declared_names, read_labels
 from ..models.concept import closest_names
 from .rows import column_tensor, with_array
 
@@ -18,8 +20,10 @@ ClassWeights: TypeAlias = Mapping[str, float] | str | None
 def with_classes(rows: Dataset, data: Dataset, config: PreTrainedConfig, label_column: str) -> Dataset:
     """Give `rows` the classes in `data` as `labels`: an index each, or zeros and ones for a multi-label model."""
     if is_encoded(data, label_column):
-        return with_array(rows, "labels", data.with_format("numpy", columns=["labels"])[:]["labels"])
-    table = read_labels(data, label_column, config.class_names)
+        label_column = "labels"
+        if declared_names(data, "labels") is None:
+            return with_array(rows, "labels", data.with_format("numpy", columns=["labels"])[:]["labels"])
+    table = read_labels(data, label_column, config.class_names, ordered=config.ordered_labels)
     for row in np.flatnonzero(np.isnan(table[:, 0]))[:1]:
         raise ValueError(f"Row {row} of the column {label_column!r} has no label.")
     if config.multi_label:
@@ -30,6 +34,12 @@ def with_classes(rows: Dataset, data: Dataset, config: PreTrainedConfig, label_c
             "per row, build the model with `problem_type='multi_label_classification'`."
         )
     return with_array(rows, "labels", table.argmax(1))
+
+
+def class_members(rows: Dataset, config: PreTrainedConfig) -> Tensor:
+    """`(rows, classes)`: which of the prepared `rows` are in which class."""
+    labels = column_tensor(rows, "labels")
+    return labels > 0.5 if labels.ndim == 2 else labels[:, None] == torch.arange(config.num_labels)
 
 
 def is_encoded(data: Dataset, label_column: str) -> bool:

@@ -50,6 +50,7 @@ class Recipe(ABC):
         """Prepare and check the rows that the model is to train on."""
         rows = self.prepare_training(data)
         self.check_concept_labels(rows)
+        self.check_fit_rows(rows)
         self._label_sources = self._sources_of_labels(data) if self.args.concept_loss_weight else []
         return rows
 
@@ -107,6 +108,9 @@ class Recipe(ABC):
         if "concept_labels" in batch:
             known = known_targets(batch["concept_labels"], self.model.bottleneck.exclusive)[1].sum()
         return {"concept": known, "detection": known, "entropy": rows, "elastic_net": rows, "alignment": rows}
+
+    def check_fit_rows(self, rows: Dataset) -> None:  # noqa: B027
+        """Refuse training rows that lack something which the fits would then forget."""
 
     def check_concept_labels(self, rows: Dataset) -> None:  # noqa: B027
         """Refuse training rows whose concept labels are not enough."""

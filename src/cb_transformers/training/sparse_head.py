@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,14 +17,14 @@ from ..models.backbone import evaluating
 from ..models.configuration_cbllm import CBLLMSequenceClassificationConfig
 from ..models.configuration_viral import VIRALConfig
 from ..models.tokenization import enable_padding
-from .classifier_rows import ClassWeights, with_classes, with_loss_weights
+from .classifier_rows import ClassWeights, class_members, with_classes, with_loss_weights
+from .coverage import covering_sample, require_all
 from .elastic_net import solve_elastic_net, solve_with_limits
 from .peft_support import task_model
 from .picture_rows import EMBEDS, embeddings
 from .rows import (
     Collator,
     column_tensor,
-    sample_rows,
     sorted_batches,
     token_inputs,
     tokenize,
@@ -41,7 +42,7 @@ def fit_head(
     data: Dataset,
     *,
     processing_class: Any = None,
-    penalty: float = DEFAULT_PENALTY,
+    penalty: float | None = None,
     concepts_per_class: int | None = None,
     class_weights: ClassWeights = None,
     eval_data: Dataset | None = None,
@@ -53,7 +54,8 @@ def fit_head(
     """Fit a classifier's head again, in place, on the concepts that it reads in `data`. The backbone does not change.
 
     The fit minimises `cross-entropy + penalty * sum(0.99 * |w| + 0.01 / 2 * w^2)`, which leaves many weights at
-    exactly 0. Past 100,000 rows it reads a fixed sample of that many.
+    exactly 0. Past 100,000 rows it reads a fixed sample of that many. `data` must have every class. `penalty`,
+    `concepts_per_class` and `class_weights` are by default those of the model's last fit.
 
     Args:
         concepts_per_class: The most concepts, for or against, on which a class's logit may depend.
@@ -64,6 +66,10 @@ def fit_head(
     if model.config.model_type not in (CBLLMSequenceClassificationConfig.model_type, VIRALConfig.model_type):
         raise TypeError(f"`fit_head` needs a concept bottleneck classifier, got {type(model).__name__}.")
     model.check_bottleneck()
+    last = model.config.head_fit or {}
+    penalty = last.get("penalty", DEFAULT_PENALTY) if penalty is None else penalty
+    concepts_per_class = last.get("concepts_per_class") if concepts_per_class is None else concepts_per_class
+    class_weights = last.get("class_weights") if class_weights is None else class_weights
     if not 0 <= penalty < math.inf:
         raise ValueError(f"`penalty` must be a finite number that is not negative, got {penalty}.")
     if concepts_per_class is not None and concepts_per_class < 1:
@@ -81,6 +87,14 @@ def fit_head(
     validation = rows if eval_data is None else prepare(eval_data)
     fitter.fit_weights(rows, penalty, concepts_per_class)
     fitter.fit_thresholds(validation)
+    remember_fit(model, penalty, concepts_per_class, class_weights)
+
+
+def remember_fit(
+    model: PreTrainedModel, penalty: float, concepts_per_class: int | None, weights: ClassWeights
+) -> None:
+    weights = {name: float(weight) for name, weight in weights.items()} if isinstance(weights, Mapping) else weights
+    model.config.head_fit = {"penalty": penalty, "concepts_per_class": concepts_per_class, "class_weights": weights}
 
 
 @dataclass
@@ -97,10 +111,14 @@ class HeadFitter(ABC):
     def _read(self, rows: Dataset, task: str, refit: bool) -> tuple[Tensor, Tensor, Tensor]:
         """The concepts, the labels and their weights. With `refit`, the concepts' own statistics are fitted first."""
 
+    def _sample(self, rows: Dataset) -> Dataset:
+        return covering_sample(rows, class_members(rows, self.model.config), MAX_ROWS)
+
     def fit_weights(self, rows: Dataset, penalty: float, concepts_per_class: int | None) -> None:
-        bottleneck = self.model.bottleneck
+        bottleneck, config = self.model.bottleneck, self.model.config
+        require_all(class_members(rows, config), config.class_names, "class")
         with evaluating(self.model):
-            concepts, labels, weights = self._read(rows, "Fitting the head", refit=True)
+            concepts, labels, weights = self._read(self._sample(rows), "Fitting the head", refit=True)
             start = (bottleneck.head.weight.cpu(), bottleneck.head.bias.cpu())
             problem = (concepts.cpu(), labels, start, penalty)
             if concepts_per_class is None:
@@ -120,7 +138,7 @@ class HeadFitter(ABC):
         if bottleneck.thresholds is None:
             return
         with evaluating(self.model):
-            concepts, labels, _ = self._read(rows, "Choosing thresholds", refit=False)
+            concepts, labels, _ = self._read(self._sample(rows), "Choosing thresholds", refit=False)
             probabilities = bottleneck.head(concepts).sigmoid()
             bottleneck.thresholds.copy_(best_thresholds(probabilities.cpu(), labels))
 
@@ -137,7 +155,7 @@ class PictureHeadFitter(HeadFitter):
         return Dataset.from_dict({EMBEDS: embeddings(self.model, data, column).numpy()})
 
     def _read(self, rows: Dataset, task: str, refit: bool) -> tuple[Tensor, Tensor, Tensor]:
-        rows, bottleneck = sample_rows(rows, MAX_ROWS), self.model.bottleneck
+        bottleneck = self.model.bottleneck
         labels = column_tensor(rows, "labels")
         weights = (
             column_tensor(rows, "loss_weights") if "loss_weights" in rows.column_names else torch.ones_like(labels)
@@ -164,9 +182,7 @@ class TextHeadFitter(HeadFitter):
     def _read(self, rows: Dataset, task: str, refit: bool) -> tuple[Tensor, Tensor, Tensor]:
         collator = Collator(self.tokenizer.pad_token_id)
         parts, progress = [], task if self.progress else None
-        for batch in sorted_batches(
-            sample_rows(rows, MAX_ROWS), collator, self.batch_size, self.model.device, progress
-        ):
+        for batch in sorted_batches(rows, collator, self.batch_size, self.model.device, progress):
             pooled, window_rows, _ = self.model.encode(**token_inputs(batch))
             labels = batch["labels"].cpu()
             weights = batch.get("loss_weights", torch.ones_like(labels)).cpu()

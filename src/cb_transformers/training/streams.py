@@ -1,9 +1,12 @@
 """Preparing a streamed data set a chunk at a time."""
 
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 from datasets import Dataset, IterableDataset
+
+from ..data.columns import read_column
 
 CHUNK_ROWS = 1000
 FIT_ROWS = 10_000
@@ -14,6 +17,25 @@ def first_rows(data: IterableDataset) -> Dataset:
     for chunk in data.with_format(None).iter(FIT_ROWS):
         return Dataset.from_dict(chunk, features=data.features)
     raise ValueError("The data set has no rows.")
+
+
+def rows_to_fit(data: IterableDataset, adopt: Callable[[Dataset], Dataset], label_column: str) -> Dataset:
+    """The stream's first rows, prepared. They stand for all of it, which those of a sorted stream cannot."""
+    first = first_rows(data)
+    if len(first) < FIT_ROWS:
+        return adopt(first)
+    advice = (
+        f"The fits read a stream's first {FIT_ROWS:,} rows. If it is sorted, shuffle all of it, or interleave a "
+        "stream per class."
+    )
+    if label_column in first.column_names:
+        runs = [label for label, _ in groupby(map(str, read_column(first, label_column)))]
+        if len(runs) == len(set(runs)):
+            raise ValueError(f"The stream comes class by class, and starts with {runs[0]!r:.80}. {advice}")
+    try:
+        return adopt(first)
+    except ValueError as error:
+        raise ValueError(f"{error} {advice}") from error
 
 
 def prepare_stream(data: IterableDataset, prepare: Callable[[Dataset], Dataset]) -> IterableDataset:

@@ -27,7 +27,7 @@ from .recipe import Recipe
 from .resuming import choose_checkpoint
 from .settling import settled_arguments
 from .sharding import Sharding
-from .streams import first_rows, prepare_stream
+from .streams import first_rows, prepare_stream, rows_to_fit
 from .viral_recipe import PrintedRecipe, VIRALRecipe
 
 RECIPES: dict[tuple[str, str], type[Recipe]] = {
@@ -90,10 +90,11 @@ class CBTrainer(Trainer):
 
         self.recipe = recipe_class(task_model(model), processing_class, args)
         self.fit_rows: Dataset | None = None
-        if train_dataset is not None:
-            is_stream = isinstance(train_dataset, IterableDataset)
-            self.fit_rows = self.recipe.adopt(first_rows(train_dataset) if is_stream else train_dataset)
-            train_dataset = prepare_stream(train_dataset, self.recipe.prepare_training) if is_stream else self.fit_rows
+        if isinstance(train_dataset, IterableDataset):
+            self.fit_rows = rows_to_fit(train_dataset, self.recipe.adopt, args.label_column)
+            train_dataset = prepare_stream(train_dataset, self.recipe.prepare_training)
+        elif train_dataset is not None:
+            train_dataset = self.fit_rows = self.recipe.adopt(train_dataset)
         if isinstance(eval_dataset, dict):
             eval_dataset = {name: self._prepare(data) for name, data in eval_dataset.items()}
         elif eval_dataset is not None:

@@ -14,7 +14,8 @@ from transformers.utils import logging
 from ..data.columns import require_dataset
 from ..models.backbone import evaluating
 from .arguments import CBTrainingArguments
-from .classifier_rows import is_encoded, with_classes, with_loss_weights
+from .classifier_rows import class_members, is_encoded, with_classes, with_loss_weights
+from .coverage import covering_sample, require_all
 from .gate_fits import (
     FEWEST_LABELS,
     fit_concept_offsets,
@@ -26,7 +27,7 @@ from .gate_fits import (
 from .picture_rows import EMBEDS, embeddings
 from .recipe import Recipe
 from .rows import column_tensor, sample_rows, with_array
-from .sparse_head import DEFAULT_PENALTY, PictureHeadFitter
+from .sparse_head import DEFAULT_PENALTY, PictureHeadFitter, remember_fit
 from .statistics import fix_standardisation
 
 logger = logging.get_logger(f"transformers.{__name__}")
@@ -76,6 +77,9 @@ class VIRALRecipe(Recipe):
     def prepare_training(self, data: Dataset) -> Dataset:
         return with_loss_weights(self.prepare(data), self.model.config, self.args.class_weights)
 
+    def check_fit_rows(self, rows: Dataset) -> None:
+        require_all(class_members(rows, self.model.config), self.model.config.class_names, "class")
+
     def begin(self) -> None:
         self._label_sources.insert(0, "the dual encoder's similarity between a picture and each concept")
         super().begin()
@@ -90,7 +94,7 @@ class VIRALRecipe(Recipe):
             return
         with evaluating(self.model.bottleneck):
             if not self.model.bottleneck.fitted:
-                rows = sample_rows(rows, FIT_ROWS)
+                rows = covering_sample(rows, class_members(rows, self.model.config), FIT_ROWS)
                 embeds = self._column(rows, EMBEDS)
                 fix_standardisation(self.model.bottleneck, embeds.mean(0), embeds.var(0, correction=0))
                 self._start(rows, embeds)
@@ -116,13 +120,13 @@ class VIRALRecipe(Recipe):
         fit_concept_offsets(self.model.bottleneck, self._column(sample_rows(rows, OFFSET_ROWS), EMBEDS))
 
     def finish(self, rows: Dataset, validation: Dataset | None) -> None:
-        fitter = PictureHeadFitter(self.model)
+        args, fitter = self.args, PictureHeadFitter(self.model)
+        penalty = args.elastic_net_weight or DEFAULT_PENALTY
         # The head that trained under noise does better than an exact fit, so that runs only to make it sparse.
-        if self.args.head_concepts_per_class:
-            fitter.fit_weights(
-                rows, self.args.elastic_net_weight or DEFAULT_PENALTY, self.args.head_concepts_per_class
-            )
-        fitter.fit_thresholds(rows if validation is None else validation)
+        if args.head_concepts_per_class:
+            fitter.fit_weights(rows, penalty, args.head_concepts_per_class)
+        fitter.fit_thresholds(rows)  # not on the validation rows, whose F1 is reported
+        remember_fit(self.model, penalty, args.head_concepts_per_class, args.class_weights)
 
     def _column(self, rows: Dataset, column: str) -> Tensor:
         return column_tensor(rows, column).to(self.model.bottleneck.kept.device)
