@@ -152,3 +152,13 @@ def test_the_published_recipe_trains_a_new_head_and_steers_with_a_fixed_value(lo
         torch.testing.assert_close(pushed[0, -1], 100 * loaded.lm_head.weight[:, index], atol=1e-3, rtol=0)
     assert trainer.state.log_history[-2]["task_loss"] < trainer.state.log_history[0]["task_loss"] - 0.5
     assert out.predicted_concepts.min() == 0
+
+
+def test_a_base_model_trained_on_chats_stops_at_the_end_of_its_turn(tmp_path):
+    tokenizer = tiny.chat_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["storm"]})
+    tokenizer.chat_template = tokenizer.chat_template.replace("}} <end>", "}} storm")
+    backbone = tiny.backbone("llama", AutoModelForCausalLM)
+    model = cbt.CBLLMForCausalLM.from_backbone(backbone, tiny.CONCEPTS, processing_class=tokenizer)
+    cbt.CBTrainer(model, tiny.arguments(tmp_path, max_steps=1), train_dataset=tiny.chat_data(6)).train()
+    assert model.generation_config.eos_token_id == [tiny.END, tiny.VOCABULARY.index("storm")]

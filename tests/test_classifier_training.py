@@ -108,11 +108,11 @@ def mixed_topics(rows, seed):
 
 
 @pytest.mark.parametrize("peft_config", [None, LoraConfig()])
-def test_thresholds_are_chosen_on_the_validation_rows_and_saved(peft_config, tmp_path):
-    model, validation = build(tiny.CONCEPTS, tiny.CONCEPTS, problem_type=MULTI_LABEL), mixed_topics(40, 5)
-    model = train(model, mixed_topics(96, 0), tmp_path, validation, peft_config, class_weights="balanced")
-    truth = torch.tensor([[row[name] for name in tiny.CONCEPTS] for row in validation]).float()
-    expected = best_thresholds(read(model, validation["text"]).logits.sigmoid(), truth)
+def test_thresholds_are_chosen_on_the_training_rows_and_saved(peft_config, tmp_path):
+    model, rows = build(tiny.CONCEPTS, tiny.CONCEPTS, problem_type=MULTI_LABEL), mixed_topics(96, 0)
+    model = train(model, rows, tmp_path, mixed_topics(40, 5), peft_config, class_weights="balanced")
+    truth = torch.tensor([[row[name] for name in tiny.CONCEPTS] for row in rows]).float()
+    expected = best_thresholds(read(model, rows["text"]).logits.sigmoid(), truth)
     assert_close(model.bottleneck.thresholds, expected.float(), atol=1e-3, rtol=0)
     assert (expected != 0.5).all()
 

@@ -11,7 +11,6 @@ from cb_transformers.training import streams
 from cb_transformers.training.coverage import covering_sample
 
 from . import tiny
-from .test_classifier_training import mixed_topics
 
 
 def topic_classifier(**kwargs):
@@ -51,17 +50,6 @@ def test_a_sample_keeps_a_row_of_each_rare_class():
     labels = torch.tensor([0] * 997 + [1, 2, 3])
     sample = covering_sample(Dataset.from_dict({"labels": labels}), labels[:, None] == torch.arange(5), 10)
     assert sorted(sample["labels"]) == [0] * 10 + [1, 2, 3]
-
-
-def test_the_validation_rows_do_not_choose_the_thresholds(tmp_path):
-    def thresholds(validation):
-        model = topic_classifier(problem_type="multi_label_classification")
-        args = tiny.arguments(tmp_path, max_steps=2)
-        cbt.CBTrainer(model, args, train_dataset=mixed_topics(48, 0), eval_dataset=validation).train()
-        return model.bottleneck.thresholds
-
-    assert_close(thresholds(mixed_topics(30, 1)), alone := thresholds(None))
-    assert (alone != 0.5).all()
 
 
 def test_a_refit_keeps_the_settings_of_the_last_fit(tmp_path):

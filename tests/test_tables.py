@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cb_transformers as cbt
+from cb_transformers.data.chats import read_conversations
 from cb_transformers.data.columns import label_names
 from cb_transformers.data.holdout import hold_out
 from cb_transformers.data.labelled import labelled_data
@@ -353,3 +354,18 @@ def test_a_language_models_labels_are_never_discarded(tmp_path):
     assert read(["good", "bad"], ["food", "sky"]).column_names == ["text"]
     with pytest.raises(ValueError, match=r"Line 4 .* 'fod'.*closest names are 'food'"):
         read(["sky", "food", "fod"], ["food", "sky"])
+
+
+def test_a_chats_tools_and_calls_come_through_a_table_as_written(tmp_path):
+    def chat(arguments):
+        call = {"type": "function", "function": {"name": "find", "arguments": arguments}}
+        return [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+
+    rows = [{"messages": chat({"n": 3}), "tools": [{"name": "find"}]}, {"messages": chat({"n": "x", "m": None})}]
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    data = language_data(read_table(tmp_path / "t.jsonl", TableFormat(), []), TableFormat(), concepts=["c"])
+    data.save_to_disk(tmp_path / "saved")
+    again = language_data(read_table(tmp_path / "saved", TableFormat(), []), TableFormat(), concepts=["c"])
+    for found in map(read_conversations, (data, again)):
+        assert [each.messages for each in found] == [row["messages"] for row in rows]
+        assert [each.keywords for each in found] == [{"tools": [{"name": "find"}]}, {}]

@@ -61,6 +61,7 @@ def predict(
         decider.rule(settings, 1)  # refuses a bad one before anything is written
         return decider
 
+    broken: list[Exception] = []
     if isinstance(config, VIRALConfig):
         unused = {
             "text": text,
@@ -74,7 +75,7 @@ def predict(
             raise ValueError(f"{model} reads pictures, and {data} has no column `image` or `path` that names some.")
         pictures = Pictures(rows)
         note(f"Read {len(pictures):,} pictures of {data}.")
-        key, results = "path", _picture_results(load(), pictures, settings)
+        key, results = "path", _picture_results(load(), pictures, settings, broken)
     else:
         chunks: Iterator[Table] = iter([Table("--text", ["text"], [[text]], [1], named=False)])
         if data is None:
@@ -95,6 +96,8 @@ def predict(
         print(explanation)
     else:
         (write_json if as_json else write_csv)(results, key)
+    if broken:
+        raise ValueError(f"{len(broken):,} of {len(pictures):,} pictures could not be read, and have no label.")
 
 
 def _columns(table: Table, form: TableFormat, id_column: str | None) -> tuple[list[int], int | None]:
@@ -136,26 +139,27 @@ def _text_results(
         note(f"{empty:,} of {rows:,} rows have no text, so no label. The first: {first_empty}.")
 
 
-def _picture_results(decider: Decider, pictures: Pictures, intervene: dict[str, Any]) -> Iterator[Result]:
-    """A picture that cannot be read keeps its row. It is named, and fails the command."""
-    broken = 0
-    decisions = explain_pictures(decider, pictures, intervene, skip=lambda error: note(str(error)))
+def _picture_results(
+    decider: Decider, pictures: Pictures, intervene: dict[str, Any], broken: list[Exception]
+) -> Iterator[Result]:
+    """A picture that cannot be read keeps its row. It is named, and its error is added to `broken`."""
+
+    def skip(error: Exception) -> None:
+        note(str(error))
+        broken.append(error)
+
+    decisions = explain_pictures(decider, pictures, intervene, skip=skip)
     paths = tqdm(pictures.paths(), desc="Predicting", delay=2, leave=False)
     for row, (path, decision) in enumerate(zip(paths, decisions, strict=True)):
-        broken += decision is None
         yield path or f"row {row}", decision
-    if broken:
-        raise ValueError(f"{broken:,} of {len(pictures):,} pictures could not be read, and have no label.")
 
 
 def _also_as_html(results: Iterable[Result], file: Path) -> Iterator[Result]:
     shown, count = Explanations(), 0
-    try:
-        for key, decision in results:
-            count += 1
-            if decision and len(shown) < HTML_ROWS:
-                shown.append(decision)
-            yield key, decision
-    finally:
-        shown.save_html(file)
-        note(f"Wrote {len(shown):,} of {count:,} rows to {file}.")
+    for key, decision in results:
+        count += 1
+        if decision and len(shown) < HTML_ROWS:
+            shown.append(decision)
+        yield key, decision
+    shown.save_html(file)
+    note(f"Wrote {len(shown):,} of {count:,} rows to {file}.")

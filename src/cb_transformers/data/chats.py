@@ -70,7 +70,7 @@ def read_conversations(data: Dataset) -> list[Conversation]:
 def conversations_in(batch: Mapping[str, list[Any]], features: Features) -> Iterator[Conversation]:
     columns = chat_columns(list(batch))
     for row, values in enumerate(zip(*batch.values(), strict=True)):
-        cells = {name: _as_written(value, features[name]) for name, value in zip(batch, values, strict=True)}
+        cells = {name: as_written(value, features[name]) for name, value in zip(batch, values, strict=True)}
         # A column of numbers holds the labels of a concept that is called "tools".
         settings = {name: cells.get(name) for name in TEMPLATE_COLUMNS if not isinstance(cells.get(name), Real)}
         try:
@@ -79,12 +79,12 @@ def conversations_in(batch: Mapping[str, list[Any]], features: Features) -> Iter
             raise ValueError(f"Row {row} of {' and '.join(map(repr, columns))}: {error}") from None
 
 
-def _as_written(value: Any, feature: Any) -> Any:
+def as_written(value: Any, feature: Any) -> Any:
     """Without the None that Arrow fills in for the keys that only other rows have. A None in JSON is meant."""
     if isinstance(feature, dict) and value is not None:
-        return {key: _as_written(each, feature[key]) for key, each in value.items() if each is not None}
+        return {key: as_written(each, feature[key]) for key, each in value.items() if each is not None}
     if isinstance(value, list) and hasattr(feature, "feature"):
-        return [_as_written(each, feature.feature) for each in value]
+        return [as_written(each, feature.feature) for each in value]
     return value
 
 

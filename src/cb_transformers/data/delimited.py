@@ -28,7 +28,7 @@ def read_delimited(lines: Lines, source: str, form: TableFormat, needs: Needs, s
         return chain(["\n"], islice(lines(), 1, None)) if declared else lines()
 
     separators = form.separator or (declared[1] if declared else SEPARATORS)
-    start, opening = list(_first_lines(body())), []
+    start, opening = list(_first_lines(body())), list[Row]()
     for separator in separators:
         rows = _rows(start, source, separator, form.quote or '"', strict=False)
         opening += islice(rows, SEARCHED_ROWS + (form.header_row or 0))

@@ -6,7 +6,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from .chats import as_conversation, chat_columns
+from .chats import TEMPLATE_COLUMNS, as_conversation, chat_columns
 from .columns import as_text, fold, is_empty
 from .labelled import cell_labels, class_cells, label_column, log_reading, own_concept_labels, without_empty_rows
 from .table import LABEL_NAMES, Table, TableFormat, column_key
@@ -26,7 +26,10 @@ def language_data(
     names = [] if form.text_columns else chat_columns(list(map(column_key, table.header)))
     columns = [table.require(name, "--text-column") for name in names] or table.text_columns(form.text_columns)
     table = without_empty_rows(table, columns[-1:] if names else columns)
-    data = _conversations(table, names, columns) if names else {"text": table.texts(columns)}
+    extras = [
+        name for name in TEMPLATE_COLUMNS if names and name not in (concepts or ()) and table.find(name) is not None
+    ]
+    data = _conversations(table, names, extras) if names else {"text": table.texts(columns)}
 
     if concepts is None or form.label_column is not None:
         column: int | None = label_column(table, form, columns)
@@ -39,8 +42,9 @@ def language_data(
     folded = [set(map(fold, each)) for each in labels]
     named = [name for name in concepts or () if any(fold(name) in each for each in folded)]
     if column is not None and (labels_are_complete or len(named) == len(concepts or ())):
-        return Dataset.from_dict({**data, "label": labels, **own})
-    return Dataset.from_dict({name: [float(fold(name) in each) for each in folded] for name in named} | own | data)
+        return Dataset.from_dict({**data, "label": labels, **own}, on_mixed_types="use_json")
+    own = {name: [float(fold(name) in each) for each in folded] for name in named} | own
+    return Dataset.from_dict(own | data, on_mixed_types="use_json")
 
 
 def _column_of_concepts(table: Table, form: TableFormat, concepts: Sequence[str], taken: Sequence[int]) -> int | None:
@@ -56,19 +60,24 @@ def _column_of_concepts(table: Table, form: TableFormat, concepts: Sequence[str]
     return found[0] if len(found) == 1 else label_column(table, form, taken) if found else None
 
 
-def _conversations(table: Table, names: list[str], columns: list[int]) -> dict[str, list[Any]]:
+def _conversations(table: Table, names: list[str], extras: list[str]) -> dict[str, list[Any]]:
+    """`names` are the columns of the messages, and `extras` those for the chat template."""
+    columns = {name: table.cells(table.require(name, "--text-column")) for name in (*names, *extras)}
+    settings = {
+        name: [cell if isinstance(cell, str | None) else json.dumps(cell) for cell in columns[name]] for name in extras
+    }
     rows = []
-    for row, cells in enumerate(zip(*map(table.cells, columns), strict=True)):
+    for row in range(len(table.rows)):
         try:
-            cells = tuple(_parse(cell, names == ["messages"]) for cell in cells)
-            rows.append((cells, as_conversation(*cells)))
+            cells = tuple(_parse(columns[name][row], names == ["messages"]) for name in names)
+            rows.append((cells, as_conversation(*cells, **{name: settings[name][row] for name in extras})))
         except ValueError as error:
             raise ValueError(f"{table.place(row)}: {error}") from None
     if names == ["messages"]:
-        return {"messages": [each.messages for _, each in rows]}
+        return settings | {"messages": [each.messages for _, each in rows]}
     if all(isinstance(cell, str) for cells, _ in rows for cell in cells):
-        return {name: [cells[index] for cells, _ in rows] for index, name in enumerate(names)}
-    return {
+        return settings | {name: [cells[index] for cells, _ in rows] for index, name in enumerate(names)}
+    return settings | {
         "prompt": [each.messages[: each.start] for _, each in rows],
         "completion": [each.messages[each.start :] for _, each in rows],
     }

@@ -128,7 +128,9 @@ def _from_folder(root: Path, form: TableFormat, splits: Sequence[str], labelled:
     if not labelled:
         return data
     paths = Pictures(data).paths()
-    if captions := captions_beside([folder, *([folder.parent] if folder != root else [])], paths, form):
+    if captions := captions_beside(
+        [each for each in (folder, *folder.parents) if each.is_relative_to(root)], paths, form
+    ):
         data = data.add_column("captions", captions)
     return _with_classes(
         data, _FolderTable(str(folder), paths, list(data["label"])), TableFormat(label_separator=""), True, classes

@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import ClassLabel, Dataset, DownloadManager, load_dataset, load_dataset_builder, load_from_disk
 
+from .chats import TEMPLATE_COLUMNS, as_written
 from .delimited import Lines, read_delimited
 from .json_tables import read_json
-from .table import LABEL_NAMES, Needs, Table, TableFormat, column_key, join_tables
+from .table import CHAT_NAMES, LABEL_NAMES, Needs, Table, TableFormat, column_key, join_tables
 from .workbooks import read_workbook
 
 DELIMITED = (".csv", ".tsv", ".tab")
@@ -157,6 +158,8 @@ def _from_dataset(data: Dataset, source: str, rows_before: int = 0) -> Table:
     columns, table = [], data.with_format("arrow")[:]
     for name, feature in data.features.items():
         values = table[name].to_pylist()
+        if name in (*CHAT_NAMES, *TEMPLATE_COLUMNS):  # which may hold JSON, and keys that only other rows have
+            values = [as_written(value, feature) for value in data.with_format(None, columns=[name])[:][name]]
         if isinstance(feature := getattr(feature, "feature", feature), ClassLabel):
             names = dict(enumerate(feature.names))  # and -1 is the Hub's "no label"
             values = [list(map(names.get, value)) if isinstance(value, list) else names.get(value) for value in values]

@@ -95,3 +95,12 @@ def _reply_span(
     rest = text[end:].lstrip()  # some templates put a space before the token that ends a turn
     closing = [len(token) for token in tokenizer.get_added_vocab() if rest.startswith(token)]
     return start, len(text) - len(rest) + max(closing) if closing else end
+
+
+def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The special token with which the chat template closes a reply."""
+    chat = Conversation([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
+    ids, learned = encode_conversation(tokenizer, chat)
+    reply = [token for token, is_learned in zip(ids, learned, strict=True) if is_learned]
+    last = next((token for token in reversed(reply) if tokenizer.decode([token]).strip()), None)
+    return last if last in tokenizer.added_tokens_decoder and last != tokenizer.unk_token_id else None

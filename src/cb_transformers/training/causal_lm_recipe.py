@@ -9,6 +9,7 @@ from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..data.chats import chat_columns
+from ..data.replies import end_of_turn
 from ..models.backbone import evaluating
 from ..models.intervention import rule_from_values
 from ..models.losses import known_targets
@@ -46,6 +47,11 @@ class LanguageRecipe(TextRecipe):
     def begin(self) -> None:
         super().begin()
         self.model.config.trained_on_chats = self._trains_on_chats
+        if self._trains_on_chats and self.tokenizer.chat_template and (end := end_of_turn(self.tokenizer)) is not None:
+            # A base model has not been told that this token ends a reply.
+            known = self.model.generation_config.eos_token_id
+            known = [known] if isinstance(known, int) else known or []
+            self.model.generation_config.eos_token_id = known if end in known else [*known, end]
 
     def _sources_of_labels(self, data: Dataset) -> list[str]:
         return super()._sources_of_labels(data) + [OWN_LABELS] * (self.args.label_column in data.column_names)
