@@ -62,4 +62,4 @@ def test_a_local_model_scores_by_its_odds_of_yes_against_no(tmp_path, monkeypatc
         odds, is_answer = words[-4:-2].sum() / words[-4:].sum(), words[-4:].sum() >= 0.01
         expected.append([odds.item() if is_answer else np.nan])
     scored = cbt.score_concepts(Dataset.from_dict({"text": tiny.TEXTS}), ["soup"], scorer=chat)
-    np.testing.assert_allclose(list(scored["concept_labels"]), expected, atol=1e-4)
+    np.testing.assert_allclose(tiny.scores(scored), expected, atol=1e-4)

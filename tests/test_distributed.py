@@ -67,7 +67,7 @@ PictureEmbedder.compute = counting(PictureEmbedder.compute)
 texts, pictures, viewer = tiny.topic_data(80), vision.picture_data(160, seed=2), vision.classifier()
 scorer, results = cbt.EntailmentScorer(sys.argv[2], batch_size=8), {}
 for name, work in {
-    "scores": lambda: torch.tensor(list(cbt.score_concepts(texts, ["soup"], scorer=scorer)["concept_labels"])),
+    "scores": lambda: torch.tensor(tiny.scores(cbt.score_concepts(texts, ["soup"], scorer=scorer))),
     "embeds": lambda: cbt.embed_pictures(viewer, pictures),
 }.items():
     if processes > 1:

@@ -37,7 +37,7 @@ def entailment(encoder):
 
 
 def scores(data, concepts=CONCEPTS, **kwargs):
-    return np.array(list(cbt.score_concepts(data, concepts, **kwargs)["concept_labels"]))
+    return np.array(tiny.scores(cbt.score_concepts(data, concepts, **kwargs)))
 
 
 @torch.no_grad()
@@ -79,7 +79,7 @@ def test_scores_do_not_depend_on_the_class_and_the_other_columns_stay(entailment
     scored = cbt.score_concepts(data, CONCEPTS, scorer=entailment, budget=10)
     assert scored.remove_columns("concept_labels").to_list() == data.to_list()
     np.testing.assert_array_equal(
-        list(scored["concept_labels"]), scores(data.remove_columns("label"), scorer=entailment, budget=10)
+        tiny.scores(scored), scores(data.remove_columns("label"), scorer=entailment, budget=10)
     )
 
 
@@ -94,7 +94,7 @@ def test_a_budget_is_shared_equally_and_leaves_the_rest_unknown(entailment):
 def test_labels_that_are_there_are_kept_and_cost_nothing(entailment):
     data = Dataset.from_dict({"text": tiny.TEXTS, "sport": [1, None, 0]})
     first = cbt.score_concepts(data, CONCEPTS, scorer=entailment, budget=4)
-    labels = np.array(list(first["concept_labels"]))
+    labels = np.array(tiny.scores(first))
     assert labels[::2, 0].tolist() == [1, 0]
     assert not np.isnan(labels).any()
 

@@ -153,3 +153,8 @@ def arguments(folder, **kwargs):
 
 # The two models with data for each, for the tests that they share.
 KINDS = {"classifier": (classifier, class_data), "language_model": (language_model, topic_data)}
+
+
+def scores(data):
+    """The values in `concept_labels`, as a list per row."""
+    return [list(row.values()) for row in data["concept_labels"]]
