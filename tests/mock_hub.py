@@ -67,7 +67,7 @@ class Handler(BaseHTTPRequestHandler):
             )
         elif (match := re.fullmatch(f"/api/models/{REPO}(/revision/[^/]+)?", path)) and match[1] in repos:
             siblings = [{"rfilename": name} for name in repos[match[1]]]
-            self.reply({"id": match[1], "sha": self.commit_of(match[1]), "siblings": siblings})
+            self.reply({"id": match[1], "sha": self.commit_of(match[1]), "siblings": siblings, "private": False})
         else:
             self.reply({}, 404, {"X-Error-Code": "EntryNotFound"})
 

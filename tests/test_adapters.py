@@ -1,12 +1,13 @@
 """PEFT: what is trained and edited under an adapter comes back, by every way of loading it."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel
+from transformers import AutoModel, pipeline
 
 import cb_transformers as cbt
 
@@ -23,18 +24,16 @@ def describe(model):
 LOAD = """
 import json, sys
 import cb_transformers
-from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification, PeftConfig, PeftModel
+from peft import PeftConfig, PeftModel
 from transformers import AutoModel
 
 found = {}
 for name in sys.argv[1:]:
-    auto = AutoPeftModelForCausalLM if "language" in name else AutoPeftModelForSequenceClassification
-    base = AutoModel.from_pretrained(PeftConfig.from_pretrained(name).base_model_name_or_path)
+    base = AutoModel.from_pretrained(f"{name}/{PeftConfig.from_pretrained(name).base_model_name_or_path}")
     found[name] = {
         "base": describe(base),
         "PeftModel": describe(PeftModel.from_pretrained(base, name)),
         "AutoModel": describe(AutoModel.from_pretrained(name)),
-        "AutoPeftModel": describe(auto.from_pretrained(name)),
         "merged": describe(AutoModel.from_pretrained(f"{name}-merged")),
     }
 print(json.dumps(found))
@@ -69,7 +68,7 @@ def saved(tmp_path_factory):
     return root, expected, json.loads(python("-c", DESCRIBE + LOAD, *CASES, cwd=root).splitlines()[-1])
 
 
-@pytest.mark.parametrize("way", ["AutoModel", "AutoPeftModel", "PeftModel", "merged"])
+@pytest.mark.parametrize("way", ["AutoModel", "PeftModel", "merged"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_new_process_gets_the_same_logits_removals_and_strengths(saved, case, way):
     _, expected, loaded = saved
@@ -86,6 +85,41 @@ def test_a_base_is_written_only_if_none_is_saved_already(saved):
 def test_a_base_that_reads_another_length_is_not_reused(saved, tmp_path):
     trained(AutoModel.from_pretrained(saved[0] / "start"), "language_model", tmp_path, max_length=8).save_model()
     assert AutoModel.from_pretrained(tmp_path).config.max_seq_length == 8
+
+
+def test_an_adapter_moves_with_its_base_and_refuses_other_weights(saved, tmp_path):
+    name = "language_model-saved"
+    shutil.copytree(saved[0] / name, tmp_path / name)
+    with pytest.raises(FileNotFoundError, match="Move the two together"):
+        AutoModel.from_pretrained(tmp_path / name)
+    base = AutoModel.from_pretrained(shutil.copytree(saved[0] / "start", tmp_path / "start"))
+    base.remove_concepts("sky")  # the adapter has a bottleneck of its own
+    base.save_pretrained(tmp_path / "start")
+    for model in (
+        cbt.CBLLMForCausalLM.from_pretrained(tmp_path / name),
+        pipeline("text-generation", str(tmp_path / name)).model,
+    ):
+        assert (model.removed_concepts, model.config.concepts_supervised) == (["food"], True)
+    base.get_input_embeddings().weight.data[4, 0] += 1
+    base.save_pretrained(tmp_path / "start")
+    with pytest.raises(ValueError, match="other weights"):
+        AutoModel.from_pretrained(tmp_path / name)
+
+
+@pytest.mark.parametrize("change", ["vocabulary", "weight", "folder"])
+def test_a_base_that_changed_after_it_was_loaded_is_written_anew(change, saved, tmp_path):
+    model = AutoModel.from_pretrained(start := shutil.copytree(saved[0] / "start", tmp_path / "start"))
+    if change == "vocabulary":
+        model.processing_class.add_tokens(["zorp"])
+        model.resize_token_embeddings(len(model.processing_class), mean_resizing=False)
+    elif change == "weight":
+        model.get_input_embeddings().weight.data[4] += 1
+    else:
+        tiny.language_model("qwen3", max_seq_length=16).save_pretrained(start)
+    trained(model, "language_model", tmp_path / "out").save_model()
+    loaded = AutoModel.from_pretrained(tmp_path / "out")
+    batch = tiny.batch(loaded, ["a zorp"])
+    torch.testing.assert_close(loaded(**batch).logits, model.eval()(**batch).logits)
 
 
 def test_an_edit_of_a_loaded_adapter_is_saved(saved, tmp_path):

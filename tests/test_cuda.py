@@ -52,7 +52,8 @@ def test_the_gpu_gives_the_cpus_outputs(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_model_trains_in_mixed_precision_and_is_then_explained_and_audited(kind, precision, encoder, tmp_path):
     build, data = KINDS[kind]
-    settings = {precision: True, "use_cpu": False, "max_steps": 60, "calibration_samples": 4, "learning_rate": 3e-3}
+    settings = {precision: True, "use_cpu": False, "max_steps": 60, "learning_rate": None if kind == "viral" else 3e-3}
+    settings["calibration_samples"] = 4 * (kind == "language_model")
     trainer = cbt.CBTrainer(build(), tiny.arguments(tmp_path, **settings), None, data(), data(seed=1))
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

@@ -25,8 +25,10 @@ def train(kind, mode, lora, resume=None):
     name = f"{mode}-{kind}-{'lora' if lora else 'full'}"
     args = tiny.arguments(
         root / (name + "-resumed" * bool(resume)), per_device_train_batch_size=8 // processes, ddp_backend="gloo",
-        gradient_accumulation_steps=2, max_steps=4, learning_rate=1e-3, bottleneck_learning_rate=1e-3,
-        fsdp=mode == "fsdp" or None, save_strategy="steps", save_steps=2, calibration_samples=4,
+        gradient_accumulation_steps=2, max_steps=4, learning_rate=1e-3 if kind in tiny.KINDS else None,
+        bottleneck_learning_rate=1e-3,
+        fsdp=mode == "fsdp" or None, save_strategy="steps", save_steps=2,
+        calibration_samples=4 * (kind == "language_model"),
         train_sampling_strategy="sequential", adam_epsilon=1e-3,
     )
     data = make_data(64).to_iterable_dataset() if mode == "stream" else make_data(64)

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 import cb_transformers as cbt
 from cb_transformers.concepts.cache import cached_map
@@ -103,6 +103,25 @@ def test_a_full_disk_leaves_the_old_model_and_no_litter(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (which(tmp_path, old, new), sorted(os.listdir(tmp_path))) == (0, before)
+
+
+def test_a_full_disk_during_a_checkpoint_is_named_and_leaves_the_earlier_one(tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    class FillDisk(TrainerCallback):
+        def on_save(self, *args, **kwargs):  # the weights will fit, and the optimizer's state will not
+            size = (tmp_path / "checkpoint-1" / "model.safetensors").stat().st_size
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size + 100, limits[1]))
+
+    args = tiny.arguments(tmp_path, max_steps=2, save_strategy="steps", save_steps=1, save_total_limit=1)
+    try:
+        with pytest.raises(OSError, match=f"checkpoint-2.*{os.strerror(errno.EFBIG)}"):
+            cbt.CBTrainer(tiny.classifier(), args, None, tiny.class_data(), callbacks=[FillDisk]).train()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.listdir(tmp_path) == ["checkpoint-1"]
+    assert cbt.CBTrainer(tiny.classifier(), args, None, tiny.class_data()).train(True).global_step == 2
 
 
 def test_a_save_deletes_no_file_that_is_not_the_models(tmp_path):

@@ -26,7 +26,7 @@ def describe(model, tokenizer):
 """
 
 PUSH = """
-import sys
+import pathlib, sys
 import cb_transformers as cbt
 from peft import LoraConfig
 from tests import tiny, tiny_vision
@@ -41,7 +41,9 @@ pushing = {"push_to_hub": True, "hub_model_id": "team/trained"}
 args = tiny.arguments(sys.argv[1], max_steps=2, save_strategy="steps", save_steps=1, **pushing)
 trainer = cbt.CBTrainer(model, args, train_dataset=tiny.topic_data(), peft_config=LoraConfig())
 trainer.train()
-trainer.push_to_hub()
+for name in ("train.csv", ".env", "README.md", "notes.json"):
+    pathlib.Path(sys.argv[1], name).write_text("secret")
+trainer.save_model()
 facts = {repo: describe(model, model.processing_class) for repo, model in models.items()}
 
 from transformers import AutoModel, BitsAndBytesConfig
@@ -68,6 +70,14 @@ trainer.train()
 trainer.push_to_hub()
 facts["team/adapter"] = describe(model, model.processing_class)
 facts["loaded adapter"] = describe(AutoModel.from_pretrained("team/adapter"), model.processing_class)
+from peft import AutoPeftModelForCausalLM
+facts["PEFT's adapter"] = describe(AutoPeftModelForCausalLM.from_pretrained("team/adapter"), model.processing_class)
+
+trainer.hub_model_id, trainer.args.hub_model_id = None, "team/replaced"
+trainer.push_to_hub()
+upload_file(path_or_fileobj=b"Our own card.", path_in_repo="README.md", repo_id="team/replaced")
+trainer.args.save_adapter = False
+trainer.push_to_hub(blocking=False).result()
 print(json.dumps(facts))
 """
 
@@ -113,8 +123,20 @@ def test_a_push_holds_weights_config_tokenizer_and_code_and_no_pickle(pushed, re
     assert {"model.safetensors", "config.json", "intervention.py"} <= files
     assert ("preprocessor_config.json" if repo == "team/pictures" else "tokenizer.json") in files
     assert {name.rpartition(".")[2] for name in files} == {"safetensors", "json", "py", "md"}
-    assert not any("adapter" in name or "/" in name for name in files)
+    assert not any(name.startswith("adapter") or "/" in name for name in files)
     assert f"from_pretrained({repo!r}".encode() in pushed[0].repos[repo]["README.md"]
+
+
+def test_a_push_holds_nothing_else_of_the_folder_and_no_path(pushed, tmp_path_factory):
+    for content in (content for files in pushed[0].repos.values() for content in files.values()):
+        assert content != b"secret"
+        assert tmp_path_factory.getbasetemp().name.encode() not in content
+
+
+def test_the_trainers_push_drops_an_old_adapter_and_keeps_your_card(pushed):
+    files = pushed[0].repos["team/replaced"]
+    assert [name for name in files if "safetensors" in name or "adapter_config" in name] == ["model.safetensors"]
+    assert files["README.md"] == b"Our own card."
 
 
 def test_a_second_push_drops_the_old_models_files_and_keeps_your_card(pushed):
@@ -131,6 +153,7 @@ def test_a_pushed_adapter_finds_its_base_on_the_hub(pushed):
     )
     assert not torch.allclose(base, trained, atol=1e-3)
     assert_close(loaded, trained)
+    assert_close(torch.tensor(facts["PEFT's adapter"]["logits"]), trained)
 
 
 @pytest.mark.parametrize(

@@ -124,6 +124,9 @@ def test_gradients_reach_an_intervention_tensor():
         ({"sport": None}, ValueError, "'sport' must be a number"),
         ({"sport": NAN}, ValueError, "'sport' must be a number"),
         ({"sky": math.inf}, ValueError, "'sky' must be finite"),
+        ({"sky": 3e38}, ValueError, "'sky' must be finite and within"),
+        ({"sky": -(10**400)}, ValueError, "'sky' must be finite and within"),
+        (torch.tensor([[0, 3e38, 0]]), ValueError, "'food' must be finite and within"),
         (torch.zeros(3), ValueError, r"\(3, 3\), got \(3,\)"),
         (torch.zeros(2, 3), ValueError, r"\(3, 3\), got \(2, 3\)"),
         (2.0, TypeError, "got float"),
@@ -150,6 +153,27 @@ def test_a_removal_is_saved_and_undone_exactly(build, tmp_path):
             run(model, intervene)
     model.restore_concepts()
     assert torch.equal(run(model).logits, before.logits)
+
+
+@both
+def test_an_encoded_intervention_cannot_bring_back_a_removed_concept(build):
+    model = tiny.scrambled(build())
+    encoded = model.encode_intervention({"food": 2, "sky": 3}, 3)
+    model.remove_concepts("food")
+    assert torch.equal(run(model, encoded).logits, run(model, {"sky": 3}).logits)
+    encoded = model.encode_intervention({"sky": 3}, 3)
+    model.restore_concepts()
+    assert torch.equal(run(model, encoded).logits, run(model, {"sky": 3}).logits)
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [(torch.float32, 1e19), (torch.float16, 250)])
+def test_the_largest_value_that_is_taken_still_generates(dtype, largest):
+    model = tiny.scrambled(tiny.language_model())
+    for part in (model.model.backbone, model.lm_head):
+        part.to(dtype)
+    model.generate(**tiny.batch(model), intervene={"sky": largest}, do_sample=True, max_new_tokens=2)
+    with pytest.raises(ValueError, match="'sky' must be finite and within"):
+        run(model, {"sky": 2 * largest})
 
 
 def test_exclusive_concepts_share_out_what_a_removed_one_had():

@@ -161,7 +161,7 @@ def test_the_trainer_logs_each_term_and_optimises_their_weighted_sum(kind, weigh
         eval_strategy="steps",
         eval_steps=1,
         logging_steps=1,
-        **WEIGHTS,
+        **{name: value for name, value in WEIGHTS.items() if name.startswith(tuple(weights))},
     )
     trainer = cbt.CBTrainer(
         tiny.scrambled(build()), args, train_dataset=make_data(), eval_dataset=make_data(8, seed=1), peft_config=lora

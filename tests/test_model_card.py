@@ -57,6 +57,17 @@ def test_figures_hold_while_the_weights_do_and_no_text_is_shown_unasked(kind, fi
     assert "- “ball and goal”" in card(tmp_path)
 
 
+@pytest.mark.parametrize("build", [tiny.classifier, vision.classifier])
+def test_the_snippet_of_a_multi_label_model_goes_by_its_thresholds(build, tmp_path, monkeypatch, capsys):
+    model = build(problem_type="multi_label_classification")
+    model.bottleneck.thresholds.fill_(0.01)[0] = 0.99
+    model.bottleneck.head.bias.data[0] = 2  # the likeliest class, but under its threshold
+    model.save_pretrained(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    exec(re.search("```python\n(.*?)\n```", card(tmp_path), re.DOTALL)[1], {})
+    assert capsys.readouterr().out.startswith(str(model.config.class_names[1:]))
+
+
 def test_a_card_that_was_edited_is_kept(tmp_path, warnings_logged):
     tiny.classifier().save_pretrained(tmp_path)
     (tmp_path / "README.md").write_text(edited := card(tmp_path).replace("## Limits", "## Our limits"))

@@ -105,7 +105,8 @@ def test_accumulated_gradients_give_the_update_of_one_large_batch(kind, rows, tm
         trainer = trained(
             kind, tmp_path, data=data, per_device_train_batch_size=batch_size, gradient_accumulation_steps=steps,
             num_train_epochs=1, optim="sgd", max_grad_norm=0, warmup_steps=0, learning_rate=0.05,
-            bottleneck_learning_rate=0.5, elastic_net_weight=0.1, final_head_fit=False, eraser_fits=1,
+            bottleneck_learning_rate=0.5, elastic_net_weight=0.1, final_head_fit=False,
+            eraser_fits=int(kind == "language_model"),
         )  # fmt: skip
         return dict(trainer.model.named_parameters())
 
@@ -118,7 +119,8 @@ def test_accumulated_gradients_give_the_update_of_one_large_batch(kind, rows, tm
 @kinds
 @adapters
 def test_a_resumed_run_ends_with_the_same_weights(kind, lora, tmp_path):
-    settings = {"max_steps": 8, "save_strategy": "steps", "save_steps": 3, "calibration_samples": 4}
+    settings = {"max_steps": 8, "save_strategy": "steps", "save_steps": 3}
+    settings["calibration_samples"] = 4 * (kind == "language_model")
     whole = trained(kind, tmp_path, lora, **settings)
     resumed = trainer_for(kind, tmp_path, lora, **settings)
     resumed.train(str(tmp_path / "checkpoint-3"))
@@ -196,7 +198,8 @@ def test_further_training_keeps_what_was_fitted_first(kind, tmp_path):
     trained(kind, tmp_path, max_steps=2, max_length=6).save_model()
     model = AutoModel.from_pretrained(tmp_path)
     before = copy.deepcopy(dict(model.bottleneck.named_parameters()) | {"mean": model.bottleneck.state_mean})
-    args = tiny.arguments(tmp_path, max_steps=1, bottleneck_learning_rate=0, final_head_fit=False, eraser_rows=32)
+    no_last_fit = {"final_head_fit": False} if kind == "classifier" else {"eraser_rows": 32}
+    args = tiny.arguments(tmp_path, max_steps=1, bottleneck_learning_rate=0, **no_last_fit)
     cbt.CBTrainer(model, args, train_dataset=tiny.KINDS[kind][1](seed=3)).train()
     assert_close(dict(model.bottleneck.named_parameters()) | {"mean": model.bottleneck.state_mean}, before)
     assert model.config.max_seq_length == 6

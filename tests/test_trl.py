@@ -5,7 +5,6 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModel
-from transformers.utils import logging
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 import cb_transformers as cbt
@@ -50,13 +49,11 @@ METHODS = {
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("method", METHODS)
-def test_a_trl_trainer_teaches_a_word_warns_and_leaves_the_steering(
-    method, lora, steerable, tmp_path, warnings_logged
-):
+def test_a_trl_trainer_teaches_a_word_ends_the_claim_and_leaves_the_steering(method, lora, steerable, tmp_path):
     trainer_class, config_class, row, settings, extras = METHODS[method]
     model = AutoModel.from_pretrained(steerable)
     before = mass(model, ["soup"])
-    logging.warning_once.cache_clear()
+    assert model.config.concepts_supervised
     args = config_class(
         str(tmp_path), max_steps=4, learning_rate=1e-3, per_device_train_batch_size=32, **QUIET, **settings
     )
@@ -69,16 +66,17 @@ def test_a_trl_trainer_teaches_a_word_warns_and_leaves_the_steering(
     )
     trainer.train()
     trainer.save_model()
-    assert "without its concept losses" in warnings_logged.text
 
     loaded = AutoModel.from_pretrained(tmp_path)
+    assert not model.config.concepts_supervised
+    assert not loaded.config.concepts_supervised
     torch.testing.assert_close(next_word(loaded), next_word(trainer.model), atol=1e-4, rtol=0)
     assert mass(loaded, ["soup"]) > 1.05 * before
     for topic, words in tiny.WORDS.items():
         assert mass(loaded, words, intervene=topic) > 0.5
 
 
-def test_our_trainer_is_sft_with_the_concept_losses(tmp_path, warnings_logged):
+def test_our_trainer_is_sft_with_the_concept_losses(tmp_path):
     rows = [
         {"prompt": "the ball", "completion": f" {words[0]} a", "label": name} for name, words in tiny.WORDS.items()
     ]
@@ -89,6 +87,5 @@ def test_our_trainer_is_sft_with_the_concept_losses(tmp_path, warnings_logged):
     metrics = ours.evaluate()
     assert metrics["eval_task_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], rel=1e-4)
     assert metrics["eval_concept_loss"] > 0
-    logging.warning_once.cache_clear()
     ours.train()
-    assert "without its concept losses" not in warnings_logged.text
+    assert model.config.concepts_supervised

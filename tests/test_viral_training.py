@@ -38,7 +38,9 @@ def embedded(rows=90):
 def test_it_learns_from_pictures_and_leaves_the_encoder_alone(family, recipe, tmp_path):
     # Enough random directions that every colour has some, whichever weights this version of torch draws.
     concepts = [" ".join(pair) for pair in zip(vision.WORDS * 2, sorted(vision.WORDS * 2), strict=True)]
-    model = vision.classifier(family, concepts, recipe=recipe, concepts_per_image=6)
+    model = vision.classifier(
+        family, concepts, **({"concepts_per_image": 6} if recipe == "default" else {"recipe": recipe})
+    )
     tower = {name: tensor.clone() for name, tensor in model.backbone.state_dict().items()}
     trainer = train(model, vision.picture_data(), tmp_path)
     trainer.save_model()

@@ -85,7 +85,7 @@ def save_captioner(folder, family):
 
 def classifier(family="siglip", concepts=CONCEPTS, **kwargs):
     processor = type("Processor", (), {"tokenizer": tokenizer(), "image_processor": image_processor(family)})()
-    settings = {"concepts_per_image": 2} | kwargs
+    settings = kwargs if kwargs.get("recipe") == "published" else {"concepts_per_image": 2} | kwargs
     return cbt.VIRALForImageClassification.from_backbone(
         dual_encoder(family), concepts, CLASSES, processing_class=processor, **settings
     )

@@ -41,7 +41,7 @@ def _train(model: PreTrainedModel, folder: Path, epochs: int, **trainer_kwargs: 
         per_device_train_batch_size=8,
         save_strategy="no",
         logging_steps=0.25,
-        calibration_samples=8,
+        calibration_samples=8 * model.can_generate(),
         disable_tqdm=False,
         dataloader_pin_memory=False,
     )

@@ -39,7 +39,7 @@ def load_config(name: str, kinds: Any, kind: str) -> Any:
     if not os.path.isdir(name) and not re.fullmatch(HUB_NAME, name):
         raise FileNotFoundError(f"There is no folder {name}.")
     finish_save(name)
-    if os.path.isfile(os.path.join(name, "adapter_config.json")):
+    if os.path.isfile(os.path.join(name, "adapter_config.json")) and not os.path.isfile(f"{name}/config.json"):
         name = PeftConfig.from_pretrained(name).base_model_name_or_path or name
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     if not isinstance(config, kinds):

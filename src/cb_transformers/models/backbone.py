@@ -1,6 +1,7 @@
 """Loading a backbone and checking it, with no code for any one family."""
 
 import copy
+import dataclasses
 import inspect
 import os
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import is_bitsandbytes_available
 
+from .keywords import LOADER_KEYWORDS, refuse_unknown
 from .tokenization import HUB_KEYWORDS
 
 BackboneLike: TypeAlias = str | os.PathLike | PreTrainedModel
@@ -62,8 +64,19 @@ def keep_in_memory(module: nn.Module) -> None:
         module.load_state_dict(module.state_dict() | weights, assign=True)
 
 
+def own_copy(model: PreTrainedModel) -> PreTrainedModel:
+    """A copy on the same memory of weights, with its own config, modules, modes and `requires_grad`."""
+    shared: dict[int, Any] = {
+        id(weight): nn.Parameter(weight.detach(), weight.requires_grad) if type(weight) is nn.Parameter else weight
+        for weight in model.parameters()
+    }
+    # The hooks of a `device_map` hold the offloaded weights.
+    hooks = (getattr(module, "_hf_hook", None) for module in model.modules())
+    return copy.deepcopy(model, shared | {id(hook): hook for hook in hooks})
+
+
 def load_backbone(backbone: BackboneLike, auto_class: type, loader_kwargs: dict[str, Any]) -> PreTrainedModel:
-    """Return the stock model that `backbone` names or is."""
+    """Return the stock model that `backbone` names, or a copy of the one that it is."""
     if isinstance(backbone, PreTrainedModel):
         if loader_kwargs:
             raise TypeError(
@@ -72,13 +85,16 @@ def load_backbone(backbone: BackboneLike, auto_class: type, loader_kwargs: dict[
             )
         _check_config(backbone.config)
         keep_unpacked(backbone)
-        return backbone
+        return own_copy(backbone)
     if not isinstance(backbone, str | os.PathLike):
         raise TypeError(f"The backbone must be a Hub name, a folder or a `PreTrainedModel`, got {type(backbone)}.")
 
     hub_kwargs = {key: loader_kwargs[key] for key in (*HUB_KEYWORDS, "trust_remote_code") if key in loader_kwargs}
     config = AutoConfig.from_pretrained(backbone, **hub_kwargs)
     _check_config(config)
+    # The backbone's own settings, such as its dropout, and not those of a head that it will not have.
+    settings = vars(config).keys() - {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    refuse_unknown("from_backbone", loader_kwargs, LOADER_KEYWORDS | settings)
     if type(config) not in auto_class._model_mapping:  # type: ignore[attr-defined]
         raise UnsupportedBackboneError(config, f"`{auto_class.__name__}` does not load it")
     quantization = loader_kwargs.get("quantization_config") or getattr(config, "quantization_config", None)
@@ -114,12 +130,8 @@ def text_model(stock: PreTrainedModel) -> PreTrainedModel:
 
 def without_pooler(backbone: PreTrainedModel) -> PreTrainedModel:
     """Drop an optional pooler, whose unused parameters would stall distributed training."""
-    if "add_pooling_layer" not in inspect.signature(type(backbone)).parameters:
-        return backbone
-    # A shallow copy with a list of children of its own, since the caller's model may still need the pooler.
-    backbone = copy.copy(backbone)
-    backbone._modules = dict(backbone._modules)
-    backbone.pooler = None
+    if "add_pooling_layer" in inspect.signature(type(backbone)).parameters:
+        backbone.pooler = None
     return backbone
 
 

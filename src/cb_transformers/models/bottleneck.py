@@ -55,13 +55,17 @@ class Bottleneck(nn.Module):
         zeros = torch.zeros_like(self.kept)
         return torch.stack([zeros + 1, zeros]), torch.stack([zeros, zeros])
 
-    def rule(self, intervene: Intervention, batch_size: int, names: list[str]) -> Tensor:
+    def rule(
+        self, intervene: Intervention, batch_size: int, names: list[str], dtype: torch.dtype = torch.float32
+    ) -> Tensor:
         if isinstance(intervene, Tensor) and intervene.shape in ((batch_size, 2, len(names)), (1, 2, len(names))):
             # It was checked when it was built. Another check would make each step of decoding wait for the device.
-            return intervene.to(self.kept).expand(batch_size, -1, -1)
-        return build_rule(
-            intervene, batch_size, names=names, exclusive=self.exclusive, switches=self.switches(), kept=self.kept
-        )
+            rule = intervene.to(self.kept).expand(batch_size, -1, -1)
+        else:
+            settings = {"exclusive": self.exclusive, "switches": self.switches(), "kept": self.kept, "dtype": dtype}
+            rule = build_rule(intervene, batch_size, names=names, **settings)  # type: ignore[arg-type]
+        # A removed concept reads 0, so without an offset it stays there, whenever the rule was built.
+        return torch.stack([rule[:, 0] * self.kept, rule[:, 1]], dim=1)
 
     def full_precision(self) -> AbstractContextManager[None]:
         device = self.kept.device.type

@@ -7,8 +7,6 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import nn
 
-from .tokenization import HUB_KEYWORDS, has_file
-
 
 @contextmanager
 def naming_damage(source: object) -> Iterator[None]:
@@ -20,17 +18,6 @@ def naming_damage(source: object) -> Iterator[None]:
         ) from error
 
 
-def refuse_pickled_adapter(source: Any, loader_kwargs: dict[str, Any]) -> Any:
-    """Return where the adapter to be loaded is, if there is one. transformers would fall back on a pickle of it."""
-    hub_kwargs = {key: loader_kwargs[key] for key in HUB_KEYWORDS if key in loader_kwargs}
-    adapter = (loader_kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path")
-    if adapter is None and source is not None and has_file(source, "adapter_config.json", hub_kwargs):
-        adapter = source
-    if adapter is not None and not has_file(adapter, "adapter_model.safetensors", hub_kwargs):
-        raise ValueError(f"The adapter {str(adapter)!r} has no adapter_model.safetensors, and a pickle is never read.")
-    return adapter
-
-
 def check_tensors(model: nn.Module, info: dict[str, Any], source: object) -> None:
     """`info` is what `from_pretrained` reports with `output_loading_info`."""
     if missing := sorted(info["missing_keys"]):
@@ -38,7 +25,8 @@ def check_tensors(model: nn.Module, info: dict[str, Any], source: object) -> Non
             f"The checkpoint {str(source)!r} lacks {len(missing)} of the model's tensors, such as {missing[0]!r}. "
             "If it is a plain model, build on it with `from_backbone`."
         )
-    for name, saved, expected in sorted(info["mismatched_keys"]):
+    if info["mismatched_keys"]:
+        name, saved, expected = min(info["mismatched_keys"])
         raise ValueError(
             f"In the checkpoint {str(source)!r}, the tensor {name!r} has the shape {tuple(saved)}, but the config "
             f"needs {tuple(expected)}."

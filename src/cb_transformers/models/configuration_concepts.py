@@ -1,5 +1,10 @@
 """What the configs of all the models have in common."""
 
+import copy
+import dataclasses
+import hashlib
+import os
+import re
 from collections import Counter
 from typing import Any, Literal
 
@@ -10,6 +15,14 @@ from .concept import MAX_CONCEPTS, Concept
 FORMAT_VERSION = 1
 
 
+def is_hub_name(name: str | None) -> bool:
+    return name is not None and bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not os.path.exists(name)
+
+
+def folder_digest(path: str | os.PathLike) -> str:
+    return hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:16]
+
+
 class ConceptConfig(PreTrainedConfig):
     """
     Args:
@@ -17,10 +30,12 @@ class ConceptConfig(PreTrainedConfig):
         concept_descriptions: The descriptions of the concepts that have one, by name.
         concept_classes: The classes under which a concept was listed, by name.
         recipe: "default", or "published" for the bottleneck and the training of the model's paper.
-        concepts_supervised: False after training with `concept_loss_weight=0`, when the names mean nothing.
+        concepts_supervised: Whether its last training had the concept loss, without which the names may mean nothing.
         label_sources: Where the concept labels of its training came from, in words.
-        backbone_name: The Hub name or folder that `from_backbone` loaded.
-        measured: The figures for the model card, with a checksum of the bottleneck that they were measured on.
+        backbone_name: The Hub name or folder that `from_backbone` loaded. A folder is not saved.
+        backbone_digest: A hash of that folder's path, by which the audit can recognize it.
+        base_checksum: In an adapter's folder, that of the weights on which it was trained.
+        measured: The figures for the model card, with checksums of the weights that they were measured on.
         state_size: The width of what the backbone gives the bottleneck; by default its `hidden_size`.
         format_version: The version of the saved format. A newer one than this code knows is refused.
     """
@@ -42,9 +57,11 @@ class ConceptConfig(PreTrainedConfig):
     concept_descriptions: dict[str, str] | None = None
     concept_classes: dict[str, list[str]] | None = None
     recipe: Literal["default", "published"] = "default"
-    concepts_supervised: bool = True
+    concepts_supervised: bool = False
     label_sources: list[str] | None = None
     backbone_name: str | None = None
+    backbone_digest: str | None = None
+    base_checksum: str | None = None
     measured: dict[str, Any] | None = None
     state_size: int | None = None
     format_version: int = FORMAT_VERSION
@@ -70,6 +87,20 @@ class ConceptConfig(PreTrainedConfig):
             kwargs.setdefault("attn_implementation", backbone._attn_implementation)
         super().__post_init__(**kwargs)
         self.state_size = self.state_size or getattr(self, self.backbone_key).hidden_size
+
+    @classmethod
+    def own_fields(cls) -> set[str]:
+        """The fields that describe the bottleneck and its training."""
+        ours, inherited = ({field.name for field in dataclasses.fields(each)} for each in (cls, PreTrainedConfig))
+        return ours - inherited - {cls.backbone_key}
+
+    def to_json_file(self, json_file_path: str | os.PathLike, use_diff: bool = True) -> None:
+        """Write the config without the paths of this machine."""
+        public = copy.deepcopy(self)
+        if self.backbone_name and not is_hub_name(self.backbone_name):
+            public.backbone_name, public.backbone_digest = None, folder_digest(self.backbone_name)
+        public.name_or_path = getattr(public, self.backbone_key).name_or_path = ""
+        super(ConceptConfig, public).to_json_file(json_file_path, use_diff)
 
     @property
     def num_concepts(self) -> int:

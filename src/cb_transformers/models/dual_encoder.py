@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoImageProcessor, PreTrainedModel, PreTrainedTokenizerBase
 
 from .backbone import UnsupportedBackboneError, evaluating
-from .tokenization import HUB_KEYWORDS, has_file
+from .tokenization import has_file, hub_keywords
 
 
 def vision_tower(stock: PreTrainedModel) -> tuple[PreTrainedModel, nn.Module | None]:
@@ -46,7 +46,7 @@ def embed_texts(stock: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text
 
 def find_image_processor(source: str | os.PathLike | None, loader_kwargs: dict[str, Any]) -> Any:
     """The image processor in a folder or Hub repository, or None if it holds none."""
-    hub_kwargs = {key: loader_kwargs[key] for key in HUB_KEYWORDS if key in loader_kwargs}
+    hub_kwargs = hub_keywords(loader_kwargs)
     names = ("preprocessor_config.json", "processor_config.json")
     if source and any(has_file(source, name, hub_kwargs) for name in names):
         return AutoImageProcessor.from_pretrained(source, trust_remote_code=False, **hub_kwargs)

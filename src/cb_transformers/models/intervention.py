@@ -50,6 +50,7 @@ def build_rule(
     exclusive: bool,
     switches: tuple[Tensor, Tensor],
     kept: Tensor,
+    dtype: torch.dtype,
 ) -> Tensor:
     """Check `intervene` and return its rule.
 
@@ -58,6 +59,7 @@ def build_rule(
         exclusive: Whether turning a concept on sets the others to 0.
         switches: The `(2, concepts)` rule of "on", and that of "off".
         kept: 0 for each removed concept, and 1 for the others.
+        dtype: The number format in which the model goes on to compute.
     """
     if isinstance(intervene, Tensor):
         if intervene.ndim != 2 or intervene.shape[0] not in (1, batch_size) or intervene.shape[1] != len(names):
@@ -72,7 +74,7 @@ def build_rule(
         switched = torch.tensor([switched for _, switched in parsed], device=kept.device)[:, None]
         rule = torch.where(switched > 0, switches[0], torch.where(switched < 0, switches[1], rule))
     if not torch.compiler.is_compiling():
-        _check_values(rule[:, 0], names, kept)
+        _check_values(rule[:, 0], names, kept, dtype)
     return rule.expand(batch_size, -1, -1)
 
 
@@ -110,8 +112,8 @@ def _parse_row(row: RowIntervention, names: Sequence[str], exclusive: bool) -> t
             value = value.item()
         if isinstance(value, str) and value.lower() in ("on", "off"):
             switched[index] = 1 if value.lower() == "on" else -1
-        elif isinstance(value, Real) and not math.isnan(value):
-            values[index] = float(value)
+        elif isinstance(value, Real) and value == value:
+            values[index] = float(value) if abs(value) < 1e300 else math.inf  # a larger integer has no float
         else:
             raise ValueError(f"The value for the concept {name!r} must be a number, 'on' or 'off', got {value!r}.")
     if exclusive and 1 in switched:
@@ -119,8 +121,15 @@ def _parse_row(row: RowIntervention, names: Sequence[str], exclusive: bool) -> t
     return values, switched
 
 
-def _check_values(offset: Tensor, names: Sequence[str], kept: Tensor) -> None:
-    for index in offset.isinf().any(0).nonzero()[:1]:
-        raise ValueError(f"The value for the concept {names[index]!r} must be finite.")
-    for index in ((offset != 0).any(0) & (kept == 0)).nonzero()[:1]:
-        raise ValueError(f"The concept {names[index]!r} was removed. Call `restore_concepts()` before turning it on.")
+def _check_values(offset: Tensor, names: Sequence[str], kept: Tensor, dtype: torch.dtype) -> None:
+    # Half of the format's exponent is left for the weights by which a value is multiplied.
+    largest = math.sqrt(torch.finfo(dtype).max)
+    if too_large := (offset.abs() > largest).any(0).nonzero().tolist():
+        raise ValueError(
+            f"The value for the concept {names[too_large[0][0]]!r} must be finite and within ±{largest:.3g}, or the "
+            "logits could overflow."
+        )
+    if removed := ((offset != 0).any(0) & (kept == 0)).nonzero().tolist():
+        raise ValueError(
+            f"The concept {names[removed[0][0]]!r} was removed. Call `restore_concepts()` before turning it on."
+        )

@@ -1,5 +1,6 @@
 """What the two CB-LLM models share: a backbone of text, and its tokenizer."""
 
+import copy
 import os
 from typing import Any
 
@@ -29,7 +30,9 @@ class CBLLMPreTrainedModel(ConceptPreTrainedModel):
 
 class CBLLMTaskModel(CBLLMPreTrainedModel, ConceptTaskModel):
     def set_processing_class(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
-        """Save `tokenizer` with this model from now on. It is changed in place so that it can pad."""
+        """Carry a copy of `tokenizer`, which can pad, as `processing_class`, and save it with this model."""
+        if tokenizer is not self.processing_class:
+            tokenizer = copy.deepcopy(tokenizer)
         if tokenizer is not None:
             enable_padding(tokenizer, self.config)
         self.processing_class = tokenizer

@@ -17,7 +17,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.modeling_utils import slice_logits_to_keep
-from transformers.utils import ModelOutput, can_return_tuple, logging
+from transformers.utils import ModelOutput, can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
 from .backbone import (
@@ -32,19 +32,14 @@ from .causal_lm_bottleneck import language_bottleneck
 from .concept import ConceptsLike, parse_concepts
 from .configuration_cbllm import CBLLMCausalLMConfig
 from .intervention import Intervention
+from .keywords import backbone_keywords, refuse_unknown
 from .modeling_cbllm import CBLLMPreTrainedModel, CBLLMTaskModel
 from .pretrained_head import check_same_predictions, rescale_like_backbone
+from .supervision import watch_supervision
 from .token_loss import token_loss
 from .tokenization import enable_generation, find_tokenizer
 
-logger = logging.get_logger(f"transformers.{__name__}")
-
 DEFAULT_CONTEXT_SIZE = 64
-WITHOUT_CONCEPT_LOSSES = (
-    "This model is training without its concept losses, which TRL's trainers and the stock Trainer leave out. Its "
-    "concepts learn no names that way, and may drift from those that they have. For supervised fine-tuning use "
-    "`CBTrainer`, which takes the same data; after DPO or GRPO, check the steering with `audit`."
-)
 
 
 @dataclass
@@ -103,6 +98,7 @@ class CBLLMModel(CBLLMPreTrainedModel):
         super().__init__(config)
         self.backbone = without_pooler(AutoModel.from_config(config.text_config))
         self.cb_bottleneck = language_bottleneck(config)
+        self._passed_on = backbone_keywords(self.backbone) | {"shift_labels", "ignore_index"}
         self.post_init()
 
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -119,8 +115,7 @@ class CBLLMModel(CBLLMPreTrainedModel):
         concept_losses_follow: bool = False,
         **kwargs: Any,
     ) -> CBLLMModelOutput:
-        if self.training and torch.is_grad_enabled() and not (concept_losses_follow or torch.compiler.is_compiling()):
-            logger.warning_once(WITHOUT_CONCEPT_LOSSES)
+        refuse_unknown("forward", kwargs, self._passed_on, ("intervene", "concept_labels", "labels"))
         tokens = input_ids if input_ids is not None else inputs_embeds
         if tokens is None:
             raise ValueError("Pass `input_ids` or `inputs_embeds`.")
@@ -141,6 +136,8 @@ class CBLLMModel(CBLLMPreTrainedModel):
             **kwargs,
         )
         mixed, concepts, predicted, concept_logits = self.cb_bottleneck(outputs.last_hidden_state, rule)
+        if not concept_losses_follow:
+            watch_supervision(self, concept_logits, None)
 
         return CBLLMModelOutput(
             last_hidden_state=mixed,
@@ -187,7 +184,7 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
         """Put a new bottleneck into a pretrained language model. Until it is trained, the logits are the backbone's.
 
         Args:
-            backbone: A Hub name, a folder, or a loaded model, whose weights are then shared and not copied.
+            backbone: A Hub name, a folder, or a loaded model, whose weights are then shared, and nothing else.
             concepts: A `ConceptSet`, or the list or mapping that would build one.
             processing_class: The tokenizer to save with the model; by default the backbone's.
             **kwargs: Fields of the config, such as `exclusive` and `recipe`. The rest go to the backbone's
@@ -224,12 +221,9 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
         return model
 
     def set_processing_class(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
-        """Save `tokenizer` with this model from now on.
-
-        It is changed in place so that it pads on the left and opens each text with a start token.
-        """
+        """Carry a copy of `tokenizer`, which pads on the left and opens each text with a start token."""
         super().set_processing_class(tokenizer)
-        if tokenizer is not None:
+        if (tokenizer := self.processing_class) is not None:
             enable_generation(tokenizer, self.generation_config.bos_token_id)
             for name in ("bos_token_id", "pad_token_id"):
                 if getattr(self.generation_config, name) is None:
@@ -288,6 +282,7 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
             loss_terms = self.bottleneck.loss_terms(
                 outputs.backbone_state, outputs.concept_logits, concept_labels, token_mask, self.lm_head.weight
             )
+            watch_supervision(self, outputs.concept_logits, loss_terms["concept"])
 
         return CBLLMCausalLMOutput(
             loss=loss,
@@ -331,7 +326,7 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
         return super().generate(inputs, generation_config, *args, **kwargs)
 
     def generate_batch(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("intervene") is not None:
+        if any(name.startswith("interven") and value is not None for name, value in kwargs.items()):
             raise ValueError("Continuous batching cannot honour `intervene`. Use `generate` with another cache.")
         return super().generate_batch(*args, **kwargs)
 

@@ -16,9 +16,11 @@ from .classifier_bottleneck import ClassifierBottleneck, classifier_bottleneck
 from .concept import ConceptsLike, config_fields, listed_classes, parse_concepts
 from .configuration_cbllm import CBLLMSequenceClassificationConfig
 from .intervention import Intervention
+from .keywords import backbone_keywords, refuse_unknown
 from .labels import label_fields
 from .losses import classification_loss, masked_mean
 from .modeling_cbllm import CBLLMTaskModel
+from .supervision import watch_supervision
 from .tokenization import find_tokenizer
 from .windows import window_positions
 
@@ -61,6 +63,7 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
         self.cb_bottleneck = classifier_bottleneck(config)
         takes_cache = "use_cache" in inspect.signature(self.backbone.forward).parameters
         self._backbone_defaults = {"use_cache": False} if takes_cache else {}
+        self._passed_on = backbone_keywords(self.backbone)
         self.post_init()
 
     @classmethod
@@ -76,7 +79,7 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
         """Put a new, untrained bottleneck on a pretrained encoder or decoder.
 
         Args:
-            backbone: A Hub name, a folder, or a loaded model, whose weights are then shared and not copied.
+            backbone: A Hub name, a folder, or a loaded model, whose weights are then shared, and nothing else.
             concepts: A `ConceptSet`, or the list or mapping that would build one.
             labels: The classes' names, in order; by default those under which `concepts` are listed.
             processing_class: The tokenizer to save with the model; by default the backbone's.
@@ -188,6 +191,7 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
                 list with a mapping or None per row, or a `(batch, concepts)` tensor with NaN for "leave alone".
             loss_weights: What to multiply the loss of each entry of `labels` by.
         """
+        refuse_unknown("forward", kwargs, self._passed_on, ("intervene", "concept_labels", "labels"))
         pooled, window_rows, recorded = self.encode(
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, **kwargs
         )
@@ -199,6 +203,7 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
             loss = classification_loss(logits, labels, self.config.multi_label, num_items_in_batch, loss_weights)
         if labels is not None or concept_labels is not None:
             loss_terms = self.cb_bottleneck.loss_terms(concept_logits, concept_labels)
+        watch_supervision(self, concept_logits, (loss_terms or {}).get("concept"))
 
         return CBLLMSequenceClassifierOutput(
             loss=loss,

@@ -1,7 +1,6 @@
 """What all the models share: building, loading, saving and removing concepts."""
 
 import copy
-import dataclasses
 import hashlib
 import os
 import tempfile
@@ -12,17 +11,21 @@ from typing import Any, Self
 import torch
 from huggingface_hub import HfApi
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from .backbone import UnsupportedBackboneError, keep_in_memory, keep_unpacked, require_quantization_extra
+from .base_of_adapter import Origin, open_adapter, saved_base, write_base
 from .bottleneck import Bottleneck
-from .checkpoints import check_tensors, naming_damage, refuse_pickled_adapter
+from .checkpoints import check_tensors, naming_damage
+from .checksums import weights_checksum
 from .concept import Concept, concept_index, config_fields
 from .configuration_concepts import ConceptConfig
 from .intervention import Intervention
+from .keywords import check_save_keywords
 from .model_card import model_card
 from .pushing import upload_model
-from .saving import CARD, finish_save, staged_save
+from .saving import CARD, file_names, finish_save, staged_save
+from .tokenization import drop_local_paths, hub_keywords
 
 # PEFT and the Trainer read these on the outermost model.
 LOADER_STATE = (
@@ -33,7 +36,10 @@ LOADER_STATE = (
     "is_quantized",
     "quantization_method",
 )
-PUSH_KEYWORDS = ("commit_message", "commit_description", "create_pr", "private", "revision", "token")
+# What `from_backbone` reads off the backbone.
+DERIVED_FIELDS = {"state_size", "lm_head_bias", "tie_word_embeddings", "has_projection", "base_checksum"}
+DEFAULT_RECIPE_FIELDS = {"eraser_rank", "low_rank_size", "concepts_per_image", "concept_spread", "embedding_noise"}
+PUSH_KEYWORDS = ("commit_message", "commit_description", "create_pr", "private", "revision", "tags", "token")
 
 
 class ConceptPreTrainedModel(PreTrainedModel):
@@ -65,16 +71,18 @@ class ConceptPreTrainedModel(PreTrainedModel):
         return self.bottleneck.kept.device if device.type == "meta" else device
 
     def _rule(self, intervene: Intervention | None, batch_size: int) -> Tensor | None:
-        return None if intervene is None else self.bottleneck.rule(intervene, batch_size, self.config.concept_names)
+        if intervene is None:
+            return None
+        # Only a language model leaves float32 after its concepts.
+        dtype = self.get_input_embeddings().weight.dtype if hasattr(self.config, "lm_head_bias") else torch.float32
+        return self.bottleneck.rule(intervene, batch_size, self.config.concept_names, dtype)
 
 
 class ConceptTaskModel(ConceptPreTrainedModel):
     """A model that users build, load and save. It carries its tokenizer or image processor, so a save is complete."""
 
     processing_class: Any = None
-    # The folder or Hub repository that holds these very weights, on which an adapter could be put again.
-    loaded_from: str | None = None
-    loaded_revision: str | None = None
+    origin: Origin | None = None
 
     def _find_processor(self, source: str | os.PathLike | None, loader_kwargs: dict[str, Any]) -> Any:
         """The one in a folder or Hub repository, or None if it holds none."""
@@ -87,8 +95,8 @@ class ConceptTaskModel(ConceptPreTrainedModel):
 
     def encode_intervention(self, intervene: Intervention | None, batch_size: int = 1) -> Tensor:
         """`intervene` as one tensor, which `intervene=` also takes. A compiled `forward` is not traced again for a new
-        tensor, as it would be for a new mapping. It is checked here and not again, so no call waits for a GPU: encode
-        it anew after removing a concept."""
+        tensor, as it would be for a new mapping. It is checked here and not again, so no call waits for a GPU. A
+        concept that is removed later stays at 0."""
         return self._rule({} if intervene is None else intervene, batch_size).contiguous()  # type: ignore[union-attr]
 
     def remove_concepts(self, names: str | Iterable[str]) -> None:
@@ -118,12 +126,23 @@ class ConceptTaskModel(ConceptPreTrainedModel):
             )
 
     def record_figures(self, figures: dict[str, dict[str, Any]], source: str) -> None:
-        """Note measured figures, each with a `value`, for the model card. They lapse when the bottleneck changes."""
-        self.config.measured = {"source": source, "figures": figures, "checksum": self._checksum()}
+        """Note figures, each with a `value`, for the model card. They join the others that were measured on these
+        weights, and all lapse when any weight changes."""
+        stamp, earlier, noted = self.weights_stamp(), self.config.measured, {}
+        if earlier and stamp.items() <= earlier.items():
+            noted = {name: {"source": earlier["source"]} | figure for name, figure in earlier["figures"].items()}
+        for name, figure in figures.items():
+            if "flagged" in figure or not noted.get(name, {}).get("flagged"):  # only an audit lifts a warning
+                noted[name] = figure | {"source": source}
+        self.config.measured = {"source": source, "figures": noted} | stamp
 
     def current_figures(self) -> dict[str, Any] | None:
         measured = self.config.measured
-        return measured if measured and measured["checksum"] == self._checksum() else None
+        return measured if measured and self.weights_stamp().items() <= measured.items() else None
+
+    def weights_stamp(self) -> dict[str, str]:
+        """Checksums of the bottleneck and of the other weights in use."""
+        return {"checksum": self._checksum(), "weights": weights_checksum(self, ["original_module"])}
 
     def _checksum(self) -> str:
         # PEFT's wrapper holds two copies, and passes on the attributes of the one in use.
@@ -147,7 +166,8 @@ class ConceptTaskModel(ConceptPreTrainedModel):
         if source is not None and finish_save(os.path.join(source, kwargs.get("subfolder") or "")):
             # `AutoModel` may have read these from the model before.
             kwargs = {name: value for name, value in kwargs.items() if name not in ("adapter_kwargs", "config")}
-        adapter = refuse_pickled_adapter(source, kwargs)
+        with naming_damage(source):
+            adapter, source, overruled = open_adapter(source, kwargs)
         wants_info = kwargs.pop("output_loading_info", False)
         kwargs |= {"output_loading_info": True, "use_safetensors": True, "ignore_mismatched_sizes": True}
         with naming_damage(source):
@@ -155,11 +175,17 @@ class ConceptTaskModel(ConceptPreTrainedModel):
         keep_in_memory(model.bottleneck)
         keep_unpacked(model)
         check_tensors(model, info, source)
-        own = model._find_processor(adapter, kwargs) if adapter else None
-        model.processing_class = own or model._find_processor(source, kwargs)
-        if source is not None and not (adapter or kwargs.get("subfolder")):
-            model.loaded_from = os.path.abspath(source) if os.path.isdir(source) else str(source)
-            model.loaded_revision = kwargs.get("revision")
+        model.config.update(overruled)
+        hub_kwargs = hub_keywords(kwargs)
+        of_adapter = hub_kwargs | {"revision": (kwargs.get("adapter_kwargs") or {}).get("revision")}
+        own = model._find_processor(adapter, of_adapter) if adapter else None
+        model.processing_class = own or model._find_processor(source, hub_kwargs)
+        if source is not None and not kwargs.get("variant"):
+            model.origin = Origin.of(model, model.name_or_path, hub_kwargs)
+        if (measured := model.config.measured) and "weights" not in measured:
+            # Version 0.1.0 summed up the bottleneck alone, so its figures are taken to be of the weights beside it.
+            is_as_saved = not (adapter or kwargs.get("quantization_config"))
+            measured["weights"] = model.weights_stamp()["weights"] if is_as_saved else None
         return (model, info) if wants_info else model
 
     def save_pretrained(
@@ -180,11 +206,12 @@ class ConceptTaskModel(ConceptPreTrainedModel):
             repo_id: The Hub repository that the card names, and that `push_to_hub` pushes to.
             card_examples: Texts to show in the card, which otherwise holds none.
         """
+        pushing = {name: kwargs.pop(name) for name in PUSH_KEYWORDS if name in kwargs}
+        check_save_keywords("save_pretrained", kwargs)
         if not self.should_save_on_this_rank(is_main_process):
             return
-        pushing = {name: kwargs.pop(name) for name in PUSH_KEYWORDS if name in kwargs}
         with staged_save(save_directory) as stage:
-            self.write_files(stage, repo_id, card_examples, **kwargs)
+            self.write_files(stage, repo_id, card_examples, pushing.get("tags") or (), save_directory, **kwargs)
         if push_to_hub:
             repo_id = repo_id or os.path.basename(os.path.abspath(save_directory))
             self.push_to_hub(repo_id, card_examples=card_examples, **pushing, **kwargs)
@@ -204,12 +231,14 @@ class ConceptTaskModel(ConceptPreTrainedModel):
         **kwargs: Any,
     ) -> Any:
         """Publish what `save_pretrained` writes. The stock method would put a blank card in the place of ours."""
+        check_save_keywords("push_to_hub", kwargs)
         api = HfApi(token=token)
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
         commit = {"commit_message": commit_message or "Upload model", "commit_description": commit_description}
-        with tempfile.TemporaryDirectory() as folder:
-            self.write_files(Path(folder), repo_id, card_examples, tags or (), **kwargs)
-            return upload_model(api, Path(folder), repo_id, revision, create_pr=create_pr, **commit)
+        with tempfile.TemporaryDirectory() as name:
+            self.write_files(folder := Path(name), repo_id, card_examples, tags or (), **kwargs)
+            names, card = file_names(folder), (folder / CARD).read_text(encoding="utf-8")
+            return upload_model(api, folder, names, card, repo_id, revision, private, create_pr=create_pr, **commit)
 
     def write_files(
         self,
@@ -217,9 +246,10 @@ class ConceptTaskModel(ConceptPreTrainedModel):
         repo_id: str | None = None,
         card_examples: Sequence[str] = (),
         tags: Sequence[str] = (),
+        destination: str | os.PathLike | None = None,
         **kwargs: Any,
     ) -> None:
-        """The body of a save, into an empty folder."""
+        """The body of a save, into an empty folder whose files are bound for `destination`."""
         if hasattr(self, "peft_config") and not self._hf_peft_config_loaded:
             raise ValueError(
                 "This model has PEFT layers inside it, and a plain save of them would not load. "
@@ -232,6 +262,13 @@ class ConceptTaskModel(ConceptPreTrainedModel):
         if getattr(self, "is_quantized", False):  # transformers cannot reverse how it read quantised weights
             kwargs.setdefault("save_original_format", False)
         super().save_pretrained(folder, **kwargs)
+        if self._hf_peft_config_loaded:
+            if (origin := saved_base(self)) is None:
+                raise ValueError(
+                    "The weights under this adapter are not those of its saved base, so it would not load as it is. "
+                    "Open it with `PeftModel`, call `merge_and_unload()`, and save the result."
+                )
+            write_base(self, origin, folder, destination, repo_id)
         self.write_companions(folder, repo_id, card_examples, tags)
 
     def write_companions(
@@ -240,8 +277,9 @@ class ConceptTaskModel(ConceptPreTrainedModel):
         """The tokenizer or image processor, and the card."""
         if self.processing_class is not None:
             self._processor_to_save(self.processing_class).save_pretrained(folder)
-        card = model_card(self, repo_id, card_examples, [*(self.model_tags or ()), *tags])
-        (folder / CARD).write_text(card, encoding="utf-8")
+            drop_local_paths(folder)
+        tags = [*(self.model_tags or ()), *([tags] if isinstance(tags, str) else tags)]
+        (folder / CARD).write_bytes(model_card(self, repo_id, card_examples, tags).encode())
 
     def _processor_to_save(self, processor: Any) -> Any:
         return processor
@@ -249,8 +287,11 @@ class ConceptTaskModel(ConceptPreTrainedModel):
     @classmethod
     def _split_keywords(cls, concepts: list[Concept], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Sort `from_backbone`'s arguments into the config's and the backbone loader's."""
-        inherited = {field.name for field in dataclasses.fields(PreTrainedConfig)} - {"problem_type"}
-        ours = {field.name for field in dataclasses.fields(cls.config_class)} - inherited
+        ours = cls.config_class.own_fields() - DERIVED_FIELDS
+        if hasattr(cls.config_class, "multi_label"):
+            ours.add("problem_type")
+        if kwargs.get("recipe") == "published" and (unused := sorted(kwargs.keys() & ours & DEFAULT_RECIPE_FIELDS)):
+            raise TypeError(f"The published recipe has no use for {unused}.")
         config_kwargs = config_fields(concepts) | {key: value for key, value in kwargs.items() if key in ours}
         return config_kwargs, {key: value for key, value in kwargs.items() if key not in ours}
 
@@ -258,7 +299,8 @@ class ConceptTaskModel(ConceptPreTrainedModel):
     def _around(cls, stock: PreTrainedModel, backbone: PreTrainedModel, config_kwargs: dict[str, Any]) -> Self:
         """Build a model around `backbone`, the text or vision model of `stock`."""
         key = cls.config_class.backbone_key
-        config_kwargs = {"backbone_name": stock.name_or_path or None} | config_kwargs
+        name = os.path.abspath(stock.name_or_path) if os.path.isdir(stock.name_or_path) else stock.name_or_path
+        config_kwargs = {"backbone_name": name or None} | config_kwargs
         config = cls.config_class(**{key: copy.deepcopy(backbone.config)}, **config_kwargs)
         # Build as a reload will, but without memory, and so that no initialisation can touch the pretrained weights.
         try:

@@ -15,9 +15,11 @@ from .concept import ConceptsLike, listed_classes, parse_concepts
 from .configuration_viral import VIRALConfig
 from .dual_encoder import embed_pixels, embed_texts, find_image_processor, vision_tower
 from .intervention import Intervention
+from .keywords import backbone_keywords, refuse_unknown
 from .labels import label_fields
 from .losses import classification_loss
 from .modeling_concepts import ConceptTaskModel
+from .supervision import watch_supervision
 from .tokenization import find_tokenizer
 from .viral_bottleneck import viral_bottleneck
 
@@ -66,6 +68,7 @@ class VIRALForImageClassification(ConceptTaskModel):
         if config.has_projection:
             self.visual_projection = nn.Linear(config.vision_config.hidden_size, config.state_size, bias=False)
         self.cb_bottleneck = viral_bottleneck(config)
+        self._passed_on = backbone_keywords(self.backbone)
         self.post_init()
 
     @classmethod
@@ -82,7 +85,7 @@ class VIRALForImageClassification(ConceptTaskModel):
         """Put a new, untrained bottleneck on the vision tower of CLIP, SigLIP or SigLIP 2, and freeze the tower.
 
         Args:
-            backbone: A Hub name, a folder, or a loaded model, whose weights are then shared and not copied.
+            backbone: A Hub name, a folder, or a loaded model, whose weights are then shared, and nothing else.
             concepts: A `ConceptSet`, or the list or mapping that would build one.
             labels: The classes' names, in order; by default those under which `concepts` are listed.
             processing_class: A processor with a `tokenizer` and an `image_processor`; by default the backbone's.
@@ -156,10 +159,11 @@ class VIRALForImageClassification(ConceptTaskModel):
         """
         if (pixel_values is None) == (image_embeds is None):
             raise ValueError("Pass either `pixel_values` or `image_embeds`.")
+        patches = {"pixel_attention_mask": pixel_attention_mask, "spatial_shapes": spatial_shapes}
+        kwargs |= {name: value for name, value in patches.items() if value is not None}
+        refuse_unknown("forward", kwargs, self._passed_on, ("intervene", "concept_labels", "labels"))
         recorded = {}
         if image_embeds is None:
-            patches = {"pixel_attention_mask": pixel_attention_mask, "spatial_shapes": spatial_shapes}
-            kwargs |= {name: value for name, value in patches.items() if value is not None}
             image_embeds, outputs = embed_pixels(
                 self.backbone, self.visual_projection, pixel_values=pixel_values, **kwargs
             )
@@ -171,6 +175,8 @@ class VIRALForImageClassification(ConceptTaskModel):
             loss = classification_loss(logits, labels, self.config.multi_label, num_items_in_batch, loss_weights)
         if labels is not None or concept_labels is not None:
             loss_terms = self.cb_bottleneck.loss_terms(reading, concept_labels)
+        # The alignment term is what ties the gate's choice to the concepts' texts.
+        watch_supervision(self, reading.gate, (loss_terms or {}).get("alignment"))
 
         return VIRALImageClassifierOutput(
             loss=loss,

@@ -12,13 +12,9 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from transformers.utils import logging
+from .model_card import over_card
 
-from .model_card import is_unedited
-
-logger = logging.get_logger(f"transformers.{__name__}")
-
-# The Trainer does not push a name that starts with an underscore.
+# The stock Trainer does not push a name that starts with an underscore.
 STAGE = "_cb_saving"
 PLAN = "_plan.json"
 CARD = "README.md"
@@ -54,9 +50,10 @@ def staged_save(folder: str | os.PathLike) -> Iterator[Path]:
     stage.mkdir(parents=True)
     try:
         yield stage
-        if (folder / CARD).exists() and not is_unedited((folder / CARD).read_text("utf-8", "replace")):
-            logger.warning(f"{folder / CARD} is your own, so the model card was not written over it.")
-            (stage / CARD).unlink(missing_ok=True)
+        if (folder / CARD).exists():
+            # Bytes that are not UTF-8, and the ends of lines, stay as they are.
+            old, new = ((each / CARD).read_bytes().decode(errors="surrogateescape") for each in (folder, stage))
+            (stage / CARD).write_bytes(over_card(old, new, folder).encode(errors="surrogateescape"))
         config = next(name for name in CONFIGS if (stage / name).exists())
         held_a_model = any((folder / name).exists() for name in CONFIGS)
         stale = stale_files(os.listdir(folder), os.listdir(stage)) if held_a_model else []
@@ -71,6 +68,10 @@ def staged_save(folder: str | os.PathLike) -> Iterator[Path]:
         raise
     os.replace(stage / config, folder / config)
     finish_save(folder)
+
+
+def file_names(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
 def stale_files(old: list[str], new: list[str]) -> list[str]:
@@ -99,7 +100,7 @@ def finish_save(folder: str | os.PathLike) -> bool:
     with suppress(FileNotFoundError):  # another process has finished first
         for path in sorted(stage.rglob("*")):
             if path.is_file() and path.name != PLAN:
-                (target := folder / path.relative_to(stage)).parent.mkdir(exist_ok=True)
+                (target := folder / path.relative_to(stage)).parent.mkdir(parents=True, exist_ok=True)
                 with suppress(FileNotFoundError):
                     os.replace(path, target)
     shutil.rmtree(stage, ignore_errors=True)

@@ -28,7 +28,9 @@ def token_loss(
     if states.is_cpu:  # elsewhere, choosing rows would wait for the device
         states, targets = states[counted], targets[counted]
     rows = max(1, (CPU_LOGITS if states.is_cpu else DEVICE_LOGITS) // len(head.weight))  # type: ignore[arg-type]
-    weights = [weight for weight in head.parameters() if weight.requires_grad]
+    # A replica under `DataParallel` has no parameters: its weights are plain attributes.
+    held = (each for part in head.modules() for each in (*part.parameters(recurse=False), *vars(part).values()))
+    weights = [each for each in held if isinstance(each, Tensor) and each.requires_grad]
     total = _ChunkedLoss.apply(project, rows, targets, states, *weights)
     return total / torch.as_tensor(counted.sum() if num_items_in_batch is None else num_items_in_batch).to(
         total.device

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from transformers import TrainingArguments
 
 
@@ -19,7 +20,7 @@ class CBTrainingArguments(TrainingArguments):
     `num_train_epochs`, `warmup_steps`, `logging_steps` and `hub_strategy`.
     """
 
-    learning_rate: float | None = _argument(None, "The backbone's learning rate: 1e-4, or 1e-3 with PEFT.")
+    learning_rate: float | None = _argument(None, "The backbone's learning rate: by default, one that suits its size.")
     per_device_train_batch_size: int | None = _argument(None, "The batch size per device: 16 texts or 64 pictures.")
     num_train_epochs: float | None = _argument(
         None, "The passes over the rows: 3, or for pictures 1,000 steps' worth."
@@ -27,6 +28,7 @@ class CBTrainingArguments(TrainingArguments):
     warmup_steps: float = _argument(0.06, "The number of warm-up steps, or their share if below 1.")
     logging_steps: float = _argument(0.1, "The number of steps between logs, or their share if below 1.")
     hub_strategy: str = _argument("end", "When to push. Only 'end' is supported: a checkpoint lacks the final fit.")
+    device_name: str | None = _argument(None, "Train on this one device, such as 'cuda:1', and not on all.")
 
     # Data
     text_column: str = _argument("text", "The column of texts.")
@@ -69,7 +71,20 @@ class CBTrainingArguments(TrainingArguments):
     def place_model_on_device(self) -> bool | None:
         return False if self.fsdp else super().place_model_on_device
 
+    @property
+    def device(self) -> torch.device:
+        found = super().device
+        return found if self.device_name is None or self.world_size > 1 else torch.device(self.device_name)
+
+    @property
+    def n_gpu(self) -> int:
+        return super().n_gpu if self.device_name is None else min(super().n_gpu, 1)
+
     def __post_init__(self) -> None:
+        if self.device_name is not None:
+            if self.use_cpu and self.device_name != "cpu":
+                raise ValueError(f"`use_cpu` contradicts `device_name={self.device_name!r}`.")
+            self.use_cpu: bool = self.device_name == "cpu"
         for name, value in vars(self).items():
             is_ours = name.endswith("_weight") or name in (
                 "bottleneck_learning_rate",

@@ -28,7 +28,7 @@ def solve_eraser(covariance: Tensor, cross_covariance: Tensor, rank: int) -> tup
     whitened = torch.linalg.solve_triangular(root, cross_covariance, upper=False)
     vectors, values, _ = torch.linalg.svd(whitened, full_matrices=False)
     spanned = min(rank, int((values > 1e-5).sum()))
-    basis = torch.zeros(len(root), rank).to(root)
+    basis = root.new_zeros(len(root), rank)
     basis[:, :spanned] = vectors[:, :spanned]
     return torch.linalg.solve_triangular(root.T, basis, upper=True).T, (root @ basis).T
 
@@ -62,15 +62,15 @@ def fit_eraser(model: PreTrainedModel, batches: Iterable[dict[str, Tensor]], pri
         if is_first:
             fix_standardisation(bottleneck, state_mean, covariance.diag())
         probes, directions = solve_eraser(covariance, cross_covariance, model.config.eraser_rank)
-        bottleneck.eraser.mean.copy_(state_mean)
-        bottleneck.eraser.probes.copy_(probes)
-        bottleneck.eraser.directions.copy_(directions)
+        bottleneck.eraser.mean.copy_(state_mean.float())
+        bottleneck.eraser.probes.copy_(probes.float())
+        bottleneck.eraser.directions.copy_(directions.float())
         if is_first:
             # Regressing the states on the labels gives the concepts' mean differences.
             differences = cross_covariance @ torch.linalg.pinv(joint[width:, width:], atol=1e-6, hermitian=True)
-            weight = directions.T @ probes @ differences / bottleneck.state_std[:, None].to(joint)
-            bottleneck.up.weight.copy_(weight)
-            bottleneck.up.bias.copy_(-weight @ concept_mean)
+            weight = directions.T @ probes @ differences / moments.beside(bottleneck.state_std[:, None])
+            bottleneck.up.weight.copy_(weight.float())
+            bottleneck.up.bias.copy_((-weight @ concept_mean).float())
     return moments
 
 

@@ -4,9 +4,11 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from accelerate.hooks import remove_hook_from_module
 from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.utils import ModulesToSaveWrapper
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -28,8 +30,6 @@ def new_modules(model: PreTrainedModel | PeftModel) -> list[str]:
 def with_adapter(model: PreTrainedModel | PeftModel, peft_config: PeftConfig | None) -> PreTrainedModel | PeftModel:
     """Apply `peft_config` if there is one, by default to all the backbone's linear layers, and check the result."""
     has_adapter = hasattr(model, "peft_config")
-    if not has_adapter and peft_config is None:
-        model.loaded_from = None  # its weights are about to change
     if peft_config is None:
         saved = {
             name.rpartition(".")[2] for name, each in model.named_modules() if isinstance(each, ModulesToSaveWrapper)
@@ -60,12 +60,29 @@ def sharing_weights(model: Any, stand_in: Callable[[nn.Parameter], nn.Parameter]
     return copy.deepcopy(model, shared | {id(each): each for each in (inner.config, inner.processing_class)})
 
 
+class CopiesOn(TorchFunctionMode):
+    """Makes `copy.deepcopy` put each tensor on `device`, also those that bitsandbytes keeps beside its weights."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.__deepcopy__, Tensor.clone) and not args[0].is_meta:
+            return args[0].detach().to(self.device, copy=True)
+        return func(*args, **(kwargs or {}))
+
+
 def merged(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
-    """The model with any adapter merged in. That takes a copy, so that training can go on."""
+    """The model with any adapter merged in. That takes a copy, so that training can go on, and takes it on the CPU,
+    since a GPU that holds a model in 4 bits has no room for it in 16."""
     if not isinstance(model, PeftModel):
         return model
-    model = copy.deepcopy(model)
+    figures = model.current_figures()
+    with CopiesOn("cpu"):
+        model = copy.deepcopy(model)
     if getattr(model, "hf_quantizer", None) is not None:
+        remove_hook_from_module(model, recurse=True)  # a `device_map`'s would move the weights back
         # Merging into quantised weights would round away most of what was learned.
         name = model.active_adapter
         config, adapter = model.peft_config[name], get_peft_model_state_dict(model, adapter_name=name)
@@ -75,4 +92,6 @@ def merged(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
             vars(plain).pop(flag, None)
         model = get_peft_model(plain, config)
         set_peft_model_state_dict(model, adapter)
-    return model.merge_and_unload()
+    model = model.merge_and_unload()
+    model.config.measured = figures and figures | model.weights_stamp()
+    return model

@@ -24,31 +24,31 @@ def steady_reader(bottleneck: CausalLMBottleneck, moments: Moments, first_state:
         first_state: The backbone's state at the start token, where the reading is kept as it is.
     """
     width, joint = bottleneck.reader.in_features, moments.covariance
-    prior = moments.mean[width:]
+    prior, beside = moments.mean[width:], moments.beside
     if not (prior > 0).all():
         return
-    std = bottleneck.state_std.to(joint)
-    centre = (moments.mean[:width] - bottleneck.state_mean.to(joint)) / std
+    std = beside(bottleneck.state_std)
+    centre = (moments.mean[:width] - beside(bottleneck.state_mean)) / std
     covariance, cross_covariance = joint[:width, :width] / std.outer(std), joint[:width, width:] / std[:, None]
 
     means = cross_covariance @ torch.linalg.pinv(joint[width:, width:], atol=1e-6, hermitian=True)
     within = covariance - means @ cross_covariance.T
     means = means - (means @ prior)[:, None]
-    shrunk = within + RIDGE * torch.eye(width).to(joint)
+    shrunk = within + RIDGE * beside(torch.eye(width))
     weight = torch.linalg.solve(shrunk, means).T
     bias = prior.log() - (weight * means.T).sum(1) / 2
 
     # The moments leave out the start token, and a false reading there would tilt every unsteered text. So the old
     # reading is put back, along the direction that disturbs the other tokens least.
     first_state = first_state.to(bottleneck.state_mean)
-    first = (bottleneck.with_low_rank(first_state).to(joint) - moments.mean[:width]) / std
-    error = bottleneck.reader(bottleneck.standardise(first_state)).to(joint) - (weight @ first + bias)
+    first = (beside(bottleneck.with_low_rank(first_state)) - moments.mean[:width]) / std
+    error = beside(bottleneck.reader(bottleneck.standardise(first_state))) - (weight @ first + bias)
     direction = torch.linalg.solve(shrunk, first)
     weight = weight + error.outer(direction) / (direction @ first)
     bias = bias - weight @ centre
 
     # The concept layer reads the state scaled to `STANDARD_NORM`, and before the low-rank correction.
-    correction = weight @ bottleneck.low_rank_out.weight.to(joint) @ bottleneck.low_rank_in.weight.to(joint)
+    correction = weight @ beside(bottleneck.low_rank_out.weight) @ beside(bottleneck.low_rank_in.weight)
     weight = weight * math.sqrt(width) / STANDARD_NORM + correction
-    bottleneck.reader.weight.lerp_(weight.to(bottleneck.reader.weight), 0.5)
-    bottleneck.reader.bias.lerp_(bias.to(bottleneck.reader.bias), 0.5)
+    bottleneck.reader.weight.lerp_(weight.float().to(bottleneck.reader.weight), 0.5)
+    bottleneck.reader.bias.lerp_(bias.float().to(bottleneck.reader.bias), 0.5)

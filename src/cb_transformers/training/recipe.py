@@ -18,8 +18,6 @@ from ..models.losses import known_targets
 from .arguments import CBTrainingArguments
 from .rows import column_tensor
 
-FULL_LEARNING_RATE = 1e-4
-PEFT_LEARNING_RATE = 1e-3
 OWN_LABELS = "labels that came with the training data"
 
 
@@ -43,8 +41,7 @@ class Recipe(ABC):
     @classmethod
     def schedule(cls, rows: int, args: CBTrainingArguments, uses_peft: bool) -> dict[str, Any]:
         """Values for the arguments of `TrainingArguments` that were left at None."""
-        learning_rate = PEFT_LEARNING_RATE if uses_peft else FULL_LEARNING_RATE
-        return {"learning_rate": learning_rate, "per_device_train_batch_size": 16, "num_train_epochs": 3.0}
+        return {"per_device_train_batch_size": 16, "num_train_epochs": 3.0}
 
     def adopt(self, data: Dataset) -> Dataset:
         """Prepare and check the rows that the model is to train on."""
@@ -58,6 +55,11 @@ class Recipe(ABC):
         scorers = label_sources(data)
         own = set(self.model.config.concept_names) & set(data.column_names)
         return scorers + [OWN_LABELS] * bool(own or (COLUMN in data.column_names and not scorers))
+
+    @property
+    def supervises(self) -> bool:
+        """Whether this training ties the concepts to their names."""
+        return True
 
     def begin(self) -> None:
         """Record in the config how the model is about to be trained."""

@@ -12,7 +12,7 @@ FEWEST_STEPS = 300
 
 
 def default_schedule(rows: int, device: torch.device, epochs: float | None = None) -> dict[str, Any]:
-    """Keywords for `TrainingArguments`: 3 epochs, or on a small table as many as make 300 steps, up to 30."""
+    """Keywords for `CBTrainingArguments`: 3 epochs, or on a small table as many as make 300 steps, up to 30."""
     return {
         "num_train_epochs": epochs or min(30, max(3, math.ceil(FEWEST_STEPS / math.ceil(rows / BATCH_SIZE)))),
         "per_device_train_batch_size": BATCH_SIZE,
@@ -29,4 +29,6 @@ def language_schedule(rows: int, device: torch.device, epochs: float | None = No
 
 
 def device_settings(device: torch.device) -> dict[str, Any]:
-    return {"use_cpu": device.type == "cpu", "dataloader_pin_memory": device.type == "cuda", "save_strategy": "no"}
+    """Keywords with which to train on `device` alone."""
+    where = {"use_cpu": True} if device.type == "cpu" else {"device_name": str(device)}
+    return {**where, "dataloader_pin_memory": device.type == "cuda", "save_strategy": "no"}

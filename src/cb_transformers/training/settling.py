@@ -3,14 +3,33 @@
 import copy
 import os
 
+import torch
+from accelerate import PartialState
 from datasets import Dataset, IterableDataset
+from transformers import PreTrainedModel
 
 from .arguments import CBTrainingArguments
+from .learning_rate import default_learning_rate
 from .recipe import Recipe
+
+TEXT_SETTINGS = ("learning_rate", "text_column", "max_length")
+CLASSIFIER_SETTINGS = ("class_weights", "head_concepts_per_class")
+PICTURE_SETTINGS = ("image_column", "alignment_loss_weight")
+STEERING_FITS = ("eraser_fits", "calibration_samples")
+LANGUAGE_SETTINGS = ("entropy_loss_weight", "detection_loss_weight", "eraser_rows", *STEERING_FITS)
+FOREIGN_SETTINGS = {
+    "cbllm_sequence_classification": LANGUAGE_SETTINGS + PICTURE_SETTINGS,
+    "cbllm_causal_lm": CLASSIFIER_SETTINGS + PICTURE_SETTINGS,
+    "viral": LANGUAGE_SETTINGS + TEXT_SETTINGS,
+}
 
 
 def settled_arguments(
-    args: CBTrainingArguments | None, recipe: type[Recipe], data: Dataset | IterableDataset | None, uses_peft: object
+    args: CBTrainingArguments | None,
+    model: PreTrainedModel,
+    recipe: type[Recipe],
+    data: Dataset | IterableDataset | None,
+    uses_peft: object,
 ) -> CBTrainingArguments:
     """A checked copy, with the recipe's defaults filled in."""
     if args is not None and not isinstance(args, CBTrainingArguments):
@@ -36,7 +55,30 @@ def settled_arguments(
             args.accelerator_config = copy.copy(args.accelerator_config)
             args.accelerator_config.dispatch_batches = False
     schedule = recipe.schedule(len(data) if isinstance(data, Dataset) else 0, args, bool(uses_peft))
+    # A frozen backbone has no rate, so the logs show the bottleneck's.
+    is_frozen = model.main_input_name != "input_ids"
+    rate = args.bottleneck_learning_rate if is_frozen else default_learning_rate(model, bool(uses_peft))
+    schedule["learning_rate"] = rate
+    foreign = FOREIGN_SETTINGS[model.config.model_type] + STEERING_FITS * (model.config.recipe == "published")
+    # 0 turns off what this model lacks anyway.
+    harmless = {name: (0, getattr(CBTrainingArguments, name), schedule.get(name)) for name in foreign}
+    if unused := [name for name in harmless if getattr(args, name) not in harmless[name]]:
+        raise ValueError(f"{type(model).__name__}, in the {model.config.recipe} recipe, has no use for {unused}.")
     for name, value in {"label_names": ["labels"], **schedule, **recipe.defaults}.items():
         if getattr(args, name) is None:
             setattr(args, name, value)
     return args
+
+
+def place_model(model: PreTrainedModel, args: CBTrainingArguments) -> None:
+    """Move the model to where it will train. The Trainer would do so only after the pictures were embedded."""
+    if args.device_name is not None:
+        named = torch.device(args.device_name)
+        if named.type != args.device.type or named.index not in (None, args.device.index):
+            raise ValueError(f"`device_name` is {named}, but the launcher gave this process {args.device}.")
+        PartialState(cpu=args.use_cpu).device = args.device  # where the Trainer's accelerator puts the batches
+        if args.device.index is not None:
+            torch.accelerator.set_device_index(args.device)
+    is_placed = getattr(model, "hf_device_map", None) or getattr(model, "is_quantized", False)
+    if args.place_model_on_device is not False and not is_placed:
+        model.to(args.device)

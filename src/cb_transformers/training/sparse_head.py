@@ -1,5 +1,6 @@
 """The final fit of a classifier's head."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -125,8 +126,8 @@ class HeadFitter(ABC):
                 weight, bias = solve_elastic_net(*problem, weights=weights)
             else:
                 weight, bias = solve_with_limits(*problem, [concepts_per_class], weights)[concepts_per_class]
-            bottleneck.head.weight.copy_(weight)
-            bottleneck.head.bias.copy_(bias)
+            bottleneck.head.weight.copy_(weight.float())
+            bottleneck.head.bias.copy_(bias.float())
         if not weight.any():
             logger.warning(
                 f"With a penalty of {penalty:g} the head has no weight left, and gives every row the same answer. "
@@ -171,7 +172,7 @@ class TextHeadFitter(HeadFitter):
 
     @classmethod
     def with_tokenizer(cls, model: PreTrainedModel, given: PreTrainedTokenizerBase | None, batch_size: int) -> Self:
-        tokenizer = choose_tokenizer(model, given)
+        tokenizer = copy.deepcopy(choose_tokenizer(model, given))
         enable_padding(tokenizer, model.config)
         return cls(model, tokenizer, batch_size)
 

@@ -15,8 +15,12 @@ class Moments:
         self._sum = torch.zeros(width, dtype=torch.float64, device=self.device)
         self._products = torch.zeros(width, width, dtype=torch.float64, device=self.device)
 
+    def beside(self, tensor: Tensor) -> Tensor:
+        """`tensor` as the moments are kept. It moves first and widens then, since its own device may lack float64."""
+        return tensor.to(self.device).double()
+
     def add(self, rows: Tensor) -> None:
-        rows = rows.to(self.device).double()
+        rows = self.beside(rows)
         self.count += len(rows)
         self._sum += rows.sum(0)
         self._products.addmm_(rows.T, rows)
@@ -38,6 +42,6 @@ def floored_std(variance: Tensor) -> Tensor:
 
 
 def fix_standardisation(bottleneck: Bottleneck, mean: Tensor, variance: Tensor) -> None:
-    bottleneck.state_mean.copy_(mean)
-    bottleneck.state_std.copy_(floored_std(variance))
+    bottleneck.state_mean.copy_(mean.float())
+    bottleneck.state_std.copy_(floored_std(variance).float())
     bottleneck.fitted.fill_(1)

@@ -21,16 +21,19 @@ class TextRecipe(Recipe):
         self, model: PreTrainedModel, processing_class: PreTrainedTokenizerBase | None, args: CBTrainingArguments
     ) -> None:
         super().__init__(model, processing_class, args)
-        self.tokenizer = self.processing_class = choose_tokenizer(model, processing_class)
-        model.set_processing_class(self.tokenizer)
+        model.set_processing_class(choose_tokenizer(model, processing_class))
+        self.tokenizer = self.processing_class = model.processing_class
         self.max_length = choose_max_length(model, self.tokenizer, args.max_length)
         self.collator = Collator(self.tokenizer.pad_token_id, self.token_labels)
         self._pad_token_id = getattr(model.config.text_config, "pad_token_id", None)
 
+    @property
+    def supervises(self) -> bool:
+        return bool(self.args.concept_loss_weight)
+
     def begin(self) -> None:
         super().begin()
         config = self.model.config
-        config.concepts_supervised = bool(self.args.concept_loss_weight)
         config.max_seq_length = self.max_length
         # The Trainer has just copied the tokenizer's, which on reload would renumber RoBERTa's positions, and make
         # GPT-2 warn that every start token is padding. Our models go by the attention mask.

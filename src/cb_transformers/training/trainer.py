@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,13 +10,17 @@ from typing import Any, TypeAlias
 import torch
 from accelerate.utils import broadcast
 from datasets import Dataset, IterableDataset
+from huggingface_hub import HfApi
 from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState, set_seed
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ..models import CBLLMCausalLMConfig, CBLLMSequenceClassificationConfig, VIRALConfig
-from .adapters import save_adapter
+from ..models.pushing import upload_model
+from ..models.saving import CARD, file_names, staged_save
+from .adapters import write_adapter
 from .arguments import CBTrainingArguments
 from .causal_lm_recipe import CausalLMRecipe, PublishedLanguageRecipe
 from .classifier_recipe import ClassifierRecipe
@@ -24,8 +28,8 @@ from .loss_log import DivergenceWatch, RunningMeans
 from .peft_support import BOTTLENECK, merged, task_model, with_adapter
 from .published_recipe import PublishedRecipe
 from .recipe import Recipe
-from .resuming import choose_checkpoint
-from .settling import settled_arguments
+from .resuming import choose_checkpoint, writing_checkpoint
+from .settling import place_model, settled_arguments
 from .sharding import Sharding
 from .streams import first_rows, prepare_stream, rows_to_fit
 from .viral_recipe import PrintedRecipe, VIRALRecipe
@@ -61,8 +65,8 @@ class CBTrainer(Trainer):
         args: `CBTrainingArguments`. The trainer keeps a copy in `trainer.args`, with the defaults filled in.
         train_dataset: A `datasets.Dataset` of texts, chats, `input_ids` or pictures, with labels and concept labels.
             Of an `IterableDataset`, the fits read the first 10,000 rows.
-        processing_class: The tokenizer or image processor; by default the model's. A tokenizer is changed as
-            `set_processing_class` describes.
+        processing_class: The tokenizer or image processor; by default the model's. The model takes a copy of a
+            tokenizer, as `set_processing_class` describes.
         peft_config: Train with this adapter, such as `LoraConfig(r=16)`. The bottleneck always trains in full.
         **kwargs: The other arguments of `Trainer`. A classifier's `compute_metrics` is by default this package's.
     """
@@ -86,9 +90,11 @@ class CBTrainer(Trainer):
         recipe_class = RECIPES.get((getattr(config, "model_type", ""), getattr(config, "recipe", "default")))
         if recipe_class is None:
             raise TypeError(f"`CBTrainer` needs a model made by `from_backbone`, got {type(model).__name__}.")
-        args = settled_arguments(args, recipe_class, train_dataset, peft_config or isinstance(model, PeftModel))
+        inner = task_model(model)
+        args = settled_arguments(args, inner, recipe_class, train_dataset, peft_config or inner is not model)
+        place_model(inner, args)
 
-        self.recipe = recipe_class(task_model(model), processing_class, args)
+        self.recipe = recipe_class(inner, processing_class, args)
         self.fit_rows: Dataset | None = None
         if isinstance(train_dataset, IterableDataset):
             self.fit_rows = rows_to_fit(train_dataset, self.recipe.adopt, args.label_column)
@@ -223,23 +229,71 @@ class CBTrainer(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save a model that `AutoModel` opens: merged after PEFT, with its tokenizer and code, and with no pickle."""
-        is_checkpoint = _internal_call and output_dir is not None
-        if is_checkpoint:
+        if _internal_call and output_dir is not None:  # a checkpoint
             self.divergence.check()
+            model = self.sharding.whole_model() if self.sharding else self.model
+            if self.args.should_save:
+                model.save_pretrained(output_dir)
+        elif self.args.push_to_hub and not _internal_call:
+            self._push(output_dir or self.args.output_dir, "Model save")
+        else:
+            self._save_final(output_dir or self.args.output_dir)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        tags: Sequence[str] = (),
+    ) -> Any:
+        """Save the model in `output_dir`, and publish its files, but nothing else that the folder holds."""
+        return self._push(self.args.output_dir, commit_message, blocking, token, revision, private, tags)
+
+    def _push(
+        self,
+        folder: str,
+        message: str | None,
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        tags: Sequence[str] = (),
+    ) -> Any:
+        args: CBTrainingArguments = self.args
+        self.callback_handler.on_push_begin(args, self.state, self.control)
+        token, private = token or args.hub_token, args.hub_private_repo if private is None else private
+        if self.hub_model_id is None:
+            self.init_hf_repo(token, private)
+        names, card = self._save_final(folder, tags)
+        if not self.is_world_process_zero():
+            return None
+        # The user's own card goes in the place of ours, but not a README that is about something else.
+        if (kept := Path(folder, CARD).read_text("utf-8", "surrogateescape")).startswith("---"):
+            card = kept
+        api, revision = HfApi(token=token), revision or args.hub_revision
+        commit = {"commit_message": message or "Upload model", "run_as_future": not blocking}
+        return upload_model(api, Path(folder), names, card, self.hub_model_id, revision, private, **commit)
+
+    def _save_final(self, folder: str, tags: Sequence[str] = ()) -> tuple[list[str], str]:
+        """Return the names of the model's files, and its card."""
         model = self.sharding.whole_model() if self.sharding else self.model
-        folder, repo_id = output_dir or self.args.output_dir, self.hub_model_id
-        if self.args.should_save:
-            if is_checkpoint:
-                model.save_pretrained(folder)
-            elif self.args.save_adapter:
-                save_adapter(model, folder, repo_id)
+        if not self.args.should_save:
+            return [], ""
+        with staged_save(folder) as stage:
+            if self.args.save_adapter:
+                write_adapter(model, stage, folder, self.hub_model_id, tags)
             else:
-                merged(model).save_pretrained(folder, repo_id=repo_id)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+                merged(model).write_files(stage, self.hub_model_id, tags=tags)
+            return file_names(stage), (stage / CARD).read_text(encoding="utf-8")
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Each save writes the card, and the Trainer's own would replace it."""
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        with writing_checkpoint(Path(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")):
+            super()._save_checkpoint(model, trial)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self.sharding:
@@ -269,6 +323,11 @@ class _RecipeCallback(TrainerCallback):
 
     def on_train_begin(self, args: CBTrainingArguments, *_: Any, **__: Any) -> None:
         self.trainer.recipe.begin()
+        self.on_step_end()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        # The model can tell only that its concept term had a gradient, and not what weight we gave it.
+        self.trainer.recipe.model.config.concepts_supervised = self.trainer.recipe.supervises
 
     def on_step_begin(self, args: CBTrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         recipe = self.trainer.recipe

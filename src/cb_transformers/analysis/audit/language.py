@@ -8,10 +8,12 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ...data.concept_labels import read_concept_labels
 from ...metrics import concept_auc
+from ...models.backbone import own_copy
 from ...models.losses import known_targets
 from ...training.concept_targets import with_named_concepts
 from ..language_reading import Batches, LanguageReading, token_losses
 from .figures import Audit, Estimate, perplexity, resampled, share
+from .origins import backbone_name
 from .probes import cross_fitted
 
 HIDDEN_UNITS = 64
@@ -29,14 +31,14 @@ def concept_labels(model: PreTrainedModel, data: Dataset, text_column: str, labe
 
 def original_backbone(audit: Audit, model: PreTrainedModel, backbone: object) -> PreTrainedModel | None:
     """The model from before training, as given or by its recorded name."""
-    if backbone is None and model.config.backbone_name:
+    if backbone is None and (name := backbone_name(model)):
         try:
-            return original_backbone(audit, model, model.config.backbone_name)
+            return original_backbone(audit, model, name)
         except OSError as error:
             audit.skip(f"The backbone did not load: {error}", "backbone_perplexity")
             return None
     if backbone is None:
-        audit.skip("The model does not record its backbone. Name it.", "backbone_perplexity")
+        audit.skip("The model's backbone was not found. Name it.", "backbone_perplexity")
         return None
     if not isinstance(backbone, PreTrainedModel):
         backbone = AutoModelForCausalLM.from_pretrained(backbone, dtype=model.dtype, trust_remote_code=False)
@@ -44,7 +46,7 @@ def original_backbone(audit: Audit, model: PreTrainedModel, backbone: object) ->
     if backbone.get_input_embeddings().num_embeddings < model.get_input_embeddings().num_embeddings:
         audit.skip("The model has tokens that its backbone lacks.", "backbone_perplexity")
         return None
-    return backbone.to(model.device)
+    return own_copy(backbone).to(model.device)
 
 
 def measure_perplexity(audit: Audit, model: PreTrainedModel, backbone: PreTrainedModel | None, data: Batches) -> None:

@@ -18,6 +18,7 @@ from ..pages import Plot
 from ..reading import reads_pictures
 from .classifier import Rows
 from .figures import Audit, Estimate, resampled, share
+from .origins import backbone_name
 
 # The first of these that did not label the training rows.
 JUDGES = ("cross-encoder/nli-deberta-v3-xsmall", "MoritzLaurer/deberta-v3-xsmall-zeroshot-v1.1-all-33")
@@ -97,9 +98,9 @@ def _judged_labels(rows: Rows, scorer: Any, budget: int, seed: int) -> tuple[Lab
 def _encoder_labels(rows: Rows, scorer: Any) -> tuple[Labels, str]:
     """Each picture's rank, from 0 to 1, by its cosine to a concept's text."""
     config = rows.model.config
-    name = config.backbone_name if scorer == "auto" else scorer
+    name = backbone_name(rows.model) if scorer == "auto" else scorer
     if not name:
-        raise OSError("the model does not record its dual encoder. Name that as the scorer.")
+        raise OSError("the model's dual encoder was not found. Name that as the scorer.")
     encoder = name if isinstance(name, DualEncoder) else DualEncoder(name)
     is_own = encoder.pictures.identity == PictureEmbedder.of(rows.model).identity
     embeds = rows.reading.states.cpu() if is_own else encoder.pictures.embed(Pictures(rows.data, rows.column))
