@@ -69,16 +69,17 @@ class Handler(BaseHTTPRequestHandler):
             siblings = [{"rfilename": name} for name in repos[match[1]]]
             self.reply({"id": match[1], "sha": self.commit_of(match[1]), "siblings": siblings, "private": False})
         else:
-            self.reply({}, 404, {"X-Error-Code": "EntryNotFound"})
+            self.reply({}, 404, {} if self.server.is_mirror else {"X-Error-Code": "EntryNotFound"})
 
     do_HEAD = do_GET
 
 
 @contextmanager
-def mock_hub():
+def mock_hub(is_mirror=False):
     """Yield a server with a `url`, and with `repos`: the files of each repository, by name."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.repos = f"http://127.0.0.1:{server.server_port}", {}
+        server.is_mirror = is_mirror
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server

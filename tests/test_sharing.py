@@ -93,6 +93,14 @@ def test_a_hub_that_does_not_answer_is_not_taken_for_an_absent_file(monkeypatch,
     assert not tokenization.has_file("team/name", "tokenizer.json", {"cache_dir": tmp_path, "local_files_only": True})
 
 
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_hub_or_a_mirror_that_lacks_a_file_is_believed(is_mirror, tmp_path):
+    with mock_hub(is_mirror) as hub:
+        hub.repos["team/name"] = {"here.json": b"{}"}
+        where = {"endpoint": hub.url, "cache_dir": tmp_path, "token": False}
+        assert [tokenization.has_file("team/name", name, where) for name in ("here.json", "no.json")] == [True, False]
+
+
 @pytest.mark.parametrize(("private", "error", "message"), [(None, OSError, "timeout"), (True, ValueError, "public")])
 def test_nothing_is_pushed_over_an_unread_card_or_to_a_repository_that_should_be_private(
     private, error, message, monkeypatch, tmp_path

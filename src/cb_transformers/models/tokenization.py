@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import (
+    HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
     RemoteEntryNotFoundError,
@@ -46,6 +47,8 @@ def find_file(source: str | os.PathLike, name: str, hub_kwargs: dict[str, Any]) 
     except (RemoteEntryNotFoundError, RepositoryNotFoundError, HFValidationError):
         return None
     except LocalEntryNotFoundError as error:
+        if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 404:
+            return None  # a mirror's answer, which lacks the Hub's error code
         was_absent = try_to_load_from_cache(
             str(source), within, hub_kwargs.get("cache_dir"), hub_kwargs.get("revision")
         )
