@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.utils import logging
 
 from cb_transformers.concepts import cache
+from cb_transformers.data import unpacking
 
 from . import tiny
 
@@ -33,7 +34,8 @@ def empty_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HF_ASSETS_CACHE", str(folder))
     for name in ("CB_TRANSFORMERS_DISABLE_CACHE", "CB_TRANSFORMERS_CACHE_SIZE", "CB_TRANSFORMERS_API_KEY"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(cache, "cached_assets_path", partial(cached_assets_path, assets_dir=folder))
+    for module in (cache, unpacking):
+        monkeypatch.setattr(module, "cached_assets_path", partial(cached_assets_path, assets_dir=folder))
 
 
 @pytest.fixture(scope="session")

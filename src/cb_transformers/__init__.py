@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from .training.sparse_head import fit_head
     from .training.trainer import CBTrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CBLLMCausalLMConfig",

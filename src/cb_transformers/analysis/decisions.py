@@ -16,7 +16,7 @@ from .pages import Bar, Block, Cell, Heading, Marked, Paragraph, Picture, Showab
 from .reading import Reading
 
 SHOWN_CHARACTERS = 3000
-UNSUPERVISED = "This model was trained without concept labels, so the names of its concepts mean nothing."
+UNSUPERVISED = "This model was not last trained with its concept loss, so the names of its concepts may mean nothing."
 
 
 @dataclass
@@ -166,7 +166,7 @@ class Decider:
         raise ValueError(f"Unknown label {label!r}. {closest_names(label, self.classes)}")
 
     def rule(self, intervene: Intervention | None, rows: int) -> Tensor:
-        return self.model.bottleneck.rule({} if intervene is None else intervene, rows, self.names)
+        return self.model.encode_intervention(intervene, rows)
 
     def decide(self, reading: Reading, rule: Tensor) -> Iterator[Explanation]:
         concepts = _array(apply_rule(reading.concepts, rule))

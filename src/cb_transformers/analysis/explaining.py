@@ -179,7 +179,7 @@ def _explain_generated(
     top: int | None,
     keywords: dict[str, Any],
 ) -> Iterator[TokenExplanation]:
-    rule = model.bottleneck.rule({} if intervene is None else intervene, len(rows), model.config.concept_names)
+    rule = model.encode_intervention(intervene, len(rows))
     opening = prompt_tokens(model, tokenizer, prompt or "", **keywords)
     for index, row in enumerate(rows):
         if isinstance(row, str):

@@ -69,7 +69,7 @@ def stream(
             wanted = config.max_new_tokens or DEFAULT_NEW_TOKENS
         generate_kwargs["max_new_tokens"] = min(wanted, room)
     if intervene is not None:
-        model.bottleneck.rule(intervene, 1, model.config.concept_names)  # refuses a bad one now, and not in the loop
+        model.encode_intervention(intervene)  # refuses a bad one now, and not in the loop
     readings = _read_tokens(model, ids, generate_kwargs | {"intervene": intervene})
     return _steps(readings, tokenizer, ids, model.config.concept_names)
 

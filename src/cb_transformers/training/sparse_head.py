@@ -141,7 +141,7 @@ class HeadFitter(ABC):
         with evaluating(self.model):
             concepts, labels, _ = self._read(self._sample(rows), "Choosing thresholds", refit=False)
             probabilities = bottleneck.head(concepts).sigmoid()
-            bottleneck.thresholds.copy_(best_thresholds(probabilities.cpu(), labels))
+            bottleneck.thresholds.copy_(best_thresholds(probabilities.cpu(), labels).float())
 
 
 @dataclass
