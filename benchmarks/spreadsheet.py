@@ -98,7 +98,7 @@ class Comparison:
         return classify(model, AutoTokenizer.from_pretrained(folder), self.texts, DEFAULT_MAX_LENGTH)
 
     def probe(self) -> NDArray[np.int64]:
-        """Logistic regression on the frozen backbone's sentence embeddings, with its penalty chosen by cross-validation."""
+        """Logistic regression on frozen sentence embeddings, with its penalty chosen by cross-validation."""
         embedder = cbt.CosineScorer(self.options.backbone)
         probe = make_pipeline(StandardScaler(), logistic_regression(np.logspace(-3, 0, 4)))
         probe.fit(

@@ -250,7 +250,7 @@ def test_rows_that_are_already_tokenised_are_taken_as_they_are(kind, tmp_path):
 def test_a_language_models_rows_start_and_end_with_a_token_and_padding_is_not_learned(tmp_path):
     data = Dataset.from_dict({"text": ["the", "a a a a a a"], "label": ["sport", "sky"]})
     settings = {"max_length": 5, "split_long_texts": False, "train_sampling_strategy": "sequential"}
-    trainer = trainer_for("language_model", tmp_path, data=data, **settings)
+    trainer = trainer_for("language_model", tmp_path, data=data, eraser_fits=0, **settings)
     batch = next(iter(trainer.get_train_dataloader()))
     assert batch["labels"].tolist() == [[tiny.END, 3, tiny.END, -100, -100], [tiny.END, 4, 4, 4, 4]]
     assert batch["concept_labels"].tolist() == [[1, 0, 0], [0, 0, 1]]
