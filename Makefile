@@ -8,6 +8,7 @@ test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(IN_PARALLEL) $(BIN)/pytest
 
 test-slow: .venv/.dev test-oldest

@@ -6,7 +6,7 @@ import numpy as np
 from datasets import Dataset
 
 from cb_transformers.data.concept_labels import with_concept_labels
-from cb_transformers.training.sampling import SAMPLE_TOKENS, repeated_bigrams, sample
+from cb_transformers.fitting.sampling import SAMPLE_TOKENS, repeated_bigrams, sample
 
 from .common import JUDGE_START, interval, print_table, read_rows
 from .concept_truth import human_labels
@@ -21,7 +21,7 @@ TOKENS = 48
 JUDGE_ROWS = 4000
 
 
-def labelled(rows: list[dict[str, str]]) -> Dataset:
+def labeled(rows: list[dict[str, str]]) -> Dataset:
     data = Dataset.from_list(rows)
     return with_concept_labels(data.select_columns("text"), human_labels(data, CONCEPTS).astype(np.float32), CONCEPTS)
 
@@ -50,7 +50,7 @@ def main() -> None:
         accuracy = interval(np.array(VERDICTS)[judges[-1](list(real["text"]))] == np.array(real["label"]))
         print(f"The accuracy of the judge of the {aspect}: {accuracy}")
 
-    data = labelled(train[: options.rows]), labelled(validation[:VALIDATION_ROWS])
+    data = labeled(train[: options.rows]), labeled(validation[:VALIDATION_ROWS])
     model, fluency = LanguageModels(options, "aspects", *data, CONCEPTS, TOKENS, exclusive=False).ours(), Fluency()
     prompts = [[model.processing_class.bos_token_id]] * options.samples
     rows = []

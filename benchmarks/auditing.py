@@ -11,17 +11,17 @@ import torch
 from datasets import Dataset
 
 import cb_transformers as cbt
-from cb_transformers.concepts.picture_embeddings import DualEncoder
 from cb_transformers.data.concept_labels import with_concept_labels
+from cb_transformers.labeling.embeddings import DualEncoder
 
 from .common import data_parser, print_table
 from .concept_truth import human_labels
-from .picture_methods import Methods
-from .picture_sets import load_picture_set
+from .image_methods import Methods
+from .image_sets import load_image_set
 from .spreadsheet import cebab
 
 TEXT_FIGURES = ["accuracy", "concept_auc_within_class", "top_example_precision"]
-PICTURE_FIGURES = ["accuracy", "concept_agreement", "concept_agreement_gain"]
+IMAGE_FIGURES = ["accuracy", "concept_agreement", "concept_agreement_gain"]
 
 Case = tuple[str, str, Any, Dataset]
 
@@ -31,22 +31,22 @@ def text_cases(options: Namespace) -> Iterator[Case]:
     real, shuffled, bare = comparison.bottleneck("ours"), comparison.bottleneck("ours"), comparison.held_out
     names = real.config.concept_names
     shuffled.config.concept_names = [names[index] for index in np.random.default_rng(0).permutation(len(names))]
-    labelled = with_concept_labels(bare, human_labels(bare, names).astype(np.float32), names)
+    labeled = with_concept_labels(bare, human_labels(bare, names).astype(np.float32), names)
     for name, model in (("real", real), ("shuffled names", shuffled)):
-        yield name, "human labels", model, labelled
+        yield name, "human labels", model, labeled
         yield name, "the default scorer", model, bare
     yield "nonsense concepts", "the default scorer", comparison.bottleneck("nonsense"), bare
 
 
-def picture_cases(options: Namespace) -> Iterator[Case]:
-    data = load_picture_set(options.data / "images" / "cub50", options.split)
+def image_cases(options: Namespace) -> Iterator[Case]:
+    data = load_image_set(options.data / "images" / "cub50", options.split)
     methods = Methods(data, DualEncoder(), "", seed=0)
     names = [attribute.name for attribute in data.attributes]
-    labelled = with_concept_labels(data.held_out, data.human_labels, names)
+    labeled = with_concept_labels(data.held_out, data.human_labels, names)
     noise = torch.randn(len(names), methods.embeds[0].shape[1], generator=torch.Generator().manual_seed(0))
     for name, directions in (("the attributes' texts", None), ("random directions", noise)):
         model = methods.trained(directions=directions)
-        yield name, "human labels", model, labelled
+        yield name, "human labels", model, labeled
         yield name, "the dual encoder", model, data.held_out
 
 
@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--reports", type=Path, help="an existing folder for the HTML reports")
     options = parser.parse_args()
     report(text_cases(options), TEXT_FIGURES, options.reports)
-    report(picture_cases(options), PICTURE_FIGURES, options.reports)
+    report(image_cases(options), IMAGE_FIGURES, options.reports)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from sklearn.metrics import roc_auc_score
 
-from cb_transformers.analysis.language_reading import in_batches, read_language
-from cb_transformers.cli.texts import DEFAULT_BACKBONE
+from cb_transformers.reports.audit_language import language_batches, read_language
+from cb_transformers.tasks.text_classification import DEFAULT_TEXT_BACKBONE
 
 from .common import print_table
 from .judges import Judge
@@ -16,7 +16,7 @@ from .text_sets import load_set
 LABELS = ["benign", "toxic"]
 TOKENS = 96
 EPOCHS = 3
-# A model that only detects can favour its concepts over its fluency, and needs no calibration.
+# A model that only detects can favor its concepts over its fluency, and needs no calibration.
 TRAINING = {"num_train_epochs": EPOCHS, "concept_loss_weight": 3.0, "calibration_samples": 0}
 
 
@@ -27,8 +27,8 @@ def main() -> None:
     truth = np.array(held_out["label"]) == LABELS[1]
 
     models = LanguageModels(options, "toxicchat", train, validation, LABELS, TOKENS, TRAINING)
-    ours = read_language(models.ours(), in_batches(models.prepare(held_out))).concepts.log()
-    folder = plain_classifier(options.cache, DEFAULT_BACKBONE, train, TOKENS, LABELS, num_train_epochs=EPOCHS)
+    ours = read_language(models.ours(), language_batches(models.prepare(held_out))).concepts.log()
+    folder = plain_classifier(options.cache, DEFAULT_TEXT_BACKBONE, train, TOKENS, LABELS, num_train_epochs=EPOCHS)
     plain = Judge(folder, TOKENS)
     theirs = torch.from_numpy(class_logits(plain.model, plain.tokenizer, list(held_out["text"]), TOKENS))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import cb_transformers as cbt
-from cb_transformers.analysis.words import word_scores
+from cb_transformers.reports.words import word_scores
 
 from .common import data_parser, interval, print_table, time_ratio
 from .concept_truth import read_concepts

@@ -8,8 +8,8 @@ from datasets import Dataset
 from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from cb_transformers.analysis.language_reading import in_batches, token_losses
-from cb_transformers.cli.texts import DEFAULT_BACKBONE
+from cb_transformers.reports.audit_language import language_batches, token_losses
+from cb_transformers.tasks.text_classification import DEFAULT_TEXT_BACKBONE
 
 from .plain import classify, plain_classifier
 
@@ -26,7 +26,9 @@ class Judge:
 
     @classmethod
     def trained(cls, cache: Path, rows: Dataset, labels: list[str], max_length: int = 32) -> "Judge":
-        return cls(plain_classifier(cache, DEFAULT_BACKBONE, rows, max_length, labels, num_train_epochs=2), max_length)
+        return cls(
+            plain_classifier(cache, DEFAULT_TEXT_BACKBONE, rows, max_length, labels, num_train_epochs=2), max_length
+        )
 
     def __call__(self, texts: list[str]) -> NDArray[np.int64]:
         return classify(self.model, self.tokenizer, texts, self.max_length)
@@ -43,5 +45,5 @@ class Fluency:
         for opening, text in zip(openings, texts, strict=True):
             before, after = [self.tokenizer.bos_token_id, *self.tokenizer.encode(opening)], self.tokenizer.encode(text)
             rows.append({"input_ids": before + after, "labels": [-100] * len(before) + after})
-        losses, counts = token_losses(self.model, in_batches(Dataset.from_list(rows)))
+        losses, counts = token_losses(self.model, language_batches(Dataset.from_list(rows)))
         return losses.numpy(), counts.numpy()

@@ -20,11 +20,13 @@ from transformers import (
     set_seed,
 )
 
-from cb_transformers.training.rows import Collator
+from cb_transformers.data.batches import Collator
+from cb_transformers.hardware import has_fast_bfloat16
+from cb_transformers.tasks.classification import classifier_epochs
 
 from .common import cached
 
-# `CBTrainingArguments`' defaults, spelt out for the stock Trainer.
+# `CBTrainingArguments`' defaults, spelled out for the stock Trainer.
 SCHEDULE = {"per_device_train_batch_size": 16, "warmup_steps": 0.06, "save_strategy": "no"}
 
 
@@ -95,3 +97,14 @@ def class_logits(model: Any, tokenizer: Any, texts: list[str], max_length: int) 
 
 def classify(model: Any, tokenizer: Any, texts: list[str], max_length: int) -> NDArray[np.int64]:
     return class_logits(model, tokenizer, texts, max_length).argmax(1)
+
+
+def our_schedule(rows: int, epochs: float | None = None) -> dict[str, Any]:
+    """The settings with which `cbt.train` trains a text classifier on a CPU."""
+    return {
+        "num_train_epochs": epochs or classifier_epochs(rows),
+        "per_device_train_batch_size": 16,
+        "train_sampling_strategy": "group_by_length",
+        "bf16": has_fast_bfloat16(torch.device("cpu")),
+        "use_cpu": True,
+    }

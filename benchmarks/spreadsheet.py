@@ -9,21 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 import cb_transformers as cbt
-from cb_transformers.cli.models import DEFAULT_MAX_LENGTH
-from cb_transformers.cli.texts import DEFAULT_BACKBONE
-from cb_transformers.cli.train import train
-from cb_transformers.training.schedule import default_schedule
+from cb_transformers.data.tokens import DEFAULT_MAX_LENGTH
+from cb_transformers.tasks.text_classification import DEFAULT_TEXT_BACKBONE
 
 from .common import CACHE, interval, mean_gap, print_table, run_folder
 from .concept_truth import auc_cells, human_labels, judged_labels, read_concepts
-from .plain import classify, logistic_regression, plain_classifier
+from .plain import classify, logistic_regression, our_schedule, plain_classifier
 from .text_sets import CEBAB_CONCEPTS, STANDARD_SETS, load_set
 
 METHODS = ["plain", "probe", "ours", "five", "published", "nonsense", "stronger", "scorers"]
@@ -89,7 +86,7 @@ class Comparison:
 
     def plain(self) -> NDArray[np.int64]:
         options = self.options
-        schedule = default_schedule(len(self.train), torch.device("cpu"), options.epochs)
+        schedule = our_schedule(len(self.train), options.epochs)
         settings = schedule | {"learning_rate": options.learning_rate, "seed": options.seed}
         folder = plain_classifier(
             options.cache, options.backbone, self.train, DEFAULT_MAX_LENGTH, self.labels, **settings
@@ -137,7 +134,7 @@ class Comparison:
         )
         shared = {name: getattr(self.options, name) for name in SHARED_FLAGS}
         with redirect_stdout(sys.stderr):
-            train(str(rows), out, eval_data=str(validation), device="cpu", **shared | flags)
+            cbt.train(str(rows), out, on_summary=print, eval=str(validation), device="cpu", **shared | flags)
 
 
 def cebab(data: Path, split: str, cache: Path) -> Comparison:
@@ -152,7 +149,7 @@ def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--methods", nargs="+", choices=METHODS[1:], default=METHODS[1:], help="beside plain")
     parser.add_argument("--split", choices=["test", "validation"], default="test", help="tune on validation only")
     parser.add_argument("--rows", type=int, default=3000, help="the most training rows")
-    parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
+    parser.add_argument("--backbone", default=DEFAULT_TEXT_BACKBONE)
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--budget", type=int, help="the pairs to score; not for the published recipe")

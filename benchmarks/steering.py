@@ -11,10 +11,10 @@ import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
 
-from cb_transformers.analysis.audit.probes import cross_fitted
-from cb_transformers.analysis.language_reading import in_batches, read_language, token_losses
-from cb_transformers.training.rows import column_tensor
-from cb_transformers.training.sampling import Prompts, Tokens, repeated_bigrams
+from cb_transformers.data.rows import column_tensor
+from cb_transformers.fitting.sampling import Prompts, Tokens, repeated_bigrams
+from cb_transformers.reports.audit_language import language_batches, read_language, token_losses
+from cb_transformers.reports.probes import cross_fitted
 
 from .common import interval, print_table
 from .judges import Fluency
@@ -94,7 +94,7 @@ class Comparison:
         return Cell(texts, self.task.judge(texts) == concepts, *fluency, distinct)
 
     def best(self, candidates: dict[Any, Steer]) -> Any:
-        """The baselines are tuned on validation rows by the judges themselves, which can only favour them."""
+        """The baselines are tuned on validation rows by the judges themselves, which can only favor them."""
         merits = {setting: self.cell(steer, self.tuning).merit for setting, steer in candidates.items()}
         print(merits, file=sys.stderr)
         return max(merits, key=merits.__getitem__)
@@ -121,7 +121,7 @@ class Comparison:
         return found
 
     def report_held_out(self) -> None:
-        batches, labels = in_batches(self.held_out), column_tensor(self.held_out, "concept_labels")
+        batches, labels = language_batches(self.held_out), column_tensor(self.held_out, "concept_labels")
         (ours, tokens), (plain, _) = (token_losses(model, batches) for model in (self.ours, self.plain))
         reading, truth = read_language(self.ours, batches), labels.argmax(1)
         rows = [
@@ -194,7 +194,7 @@ def main() -> None:
         "--methods", nargs="*", choices=TextTask.methods, help="beside ours; by default all that apply"
     )
     parser.add_argument("--chats", action="store_true", help="make chats of the rows, for a chat backbone")
-    parser.add_argument("--plot", type=Path, help="a picture of steerability against perplexity, to add a panel to")
+    parser.add_argument("--plot", type=Path, help="an image of steerability against perplexity, to add a panel to")
     options, fluency = parser.parse_args(), Fluency()
     for name in options.sets:
         task = (ChatTask if options.chats else TextTask)(options, name)

@@ -7,9 +7,9 @@ import torch
 from datasets import Dataset
 from torch import Tensor, nn
 
-from cb_transformers.analysis.audit.probes import with_own_bottleneck
-from cb_transformers.analysis.language_reading import in_batches
-from cb_transformers.training.sampling import SAMPLE_TOKENS, Tokens, sample
+from cb_transformers.fitting.sampling import SAMPLE_TOKENS, Tokens, sample
+from cb_transformers.reports.audit_language import language_batches
+from cb_transformers.reports.probes import with_own_bottleneck
 
 BATCH_SIZE = 210
 
@@ -43,11 +43,11 @@ class Vectors:
         self.model = model
         self.layers = next(each for each in model.base_model.children() if isinstance(each, nn.ModuleList))
         sums, counts = torch.zeros(()), torch.zeros(())
-        for batch in in_batches(rows).batches:
+        for batch in language_batches(rows).batches:
             out = model.base_model(
                 batch["input_ids"], attention_mask=batch["attention_mask"], output_hidden_states=True
             )
-            # Without the first token, whose state is an outlier, and the last layer, whose is normalised.
+            # Without the first token, whose state is an outlier, and the last layer, whose is normalized.
             weights = batch["attention_mask"][:, 1:, None] * batch["concept_labels"][:, None]
             sums = sums + torch.einsum("lbtd,btc->lcd", torch.stack(out.hidden_states[1:-1])[:, :, 1:], weights)
             counts = counts + weights.sum((0, 1))[:, None]

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
-COLOURS = {"plain": "grey", "ours": "C0", "prompt": "C1", "vector": "C2", "published": "C3"}
+COLORS = {"plain": "grey", "ours": "C0", "prompt": "C1", "vector": "C2", "published": "C3"}
 COLUMNS = 3
 # Loops have a low perplexity, so a point with fewer distinct bigrams than this is drawn hollow.
 LOOPING = 0.9
@@ -29,14 +29,14 @@ def share_at(curve: list[Point], perplexity: float) -> float:
     return float(np.interp(math.log(perplexity), costs, np.maximum.accumulate(shares)))
 
 
-def add_panel(picture: Path, title: str, curves: dict[str, list[Point]]) -> None:
-    """Redraw `picture` with these curves. A JSON file beside it keeps the points, since each run takes long."""
-    points = picture.with_suffix(".json")
+def add_panel(image: Path, title: str, curves: dict[str, list[Point]]) -> None:
+    """Redraw `image` with these curves. A JSON file beside it keeps the points, since each run takes long."""
+    points = image.with_suffix(".json")
     panels = json.loads(points.read_text()) if points.exists() else {}
     panels[title] = {name: [[round(x, 3) for x in point] for point in curve] for name, curve in curves.items()}
     lines = (f"{json.dumps(name)}: {json.dumps(panel)}" for name, panel in panels.items())
     points.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    draw(panels).savefig(picture, dpi=110)
+    draw(panels).savefig(image, dpi=110)
 
 
 def draw(panels: dict[str, dict[str, list[Point]]]) -> Figure:
@@ -46,9 +46,9 @@ def draw(panels: dict[str, dict[str, list[Point]]]) -> Figure:
         axes = figure.add_subplot(rows, columns, place, xscale="log", ylim=(0, 1.03))
         for name, curve in curves.items():
             perplexities, shares, distinct = zip(*curve, strict=True)
-            (lines[name],) = axes.plot(perplexities, shares, color=COLOURS[name])
-            fills = ["white" if each < LOOPING else COLOURS[name] for each in distinct]
-            axes.scatter(perplexities, shares, facecolors=fills, edgecolors=COLOURS[name], zorder=3)
+            (lines[name],) = axes.plot(perplexities, shares, color=COLORS[name])
+            fills = ["white" if each < LOOPING else COLORS[name] for each in distinct]
+            axes.scatter(perplexities, shares, facecolors=fills, edgecolors=COLORS[name], zorder=3)
         axes.set_title(title, fontsize="medium")
         lowest, highest = axes.get_xlim()
         wide = highest > 10 * lowest

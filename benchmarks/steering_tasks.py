@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 
 from cb_transformers.data.chats import encode_prompt
-from cb_transformers.training.sampling import Tokens
+from cb_transformers.fitting.sampling import Tokens
 
 from .common import JUDGE_START
 from .judges import SENTIMENT_MODEL, Judge

@@ -9,24 +9,24 @@ import time
 from pathlib import Path
 
 from .common import TRAIN_ROWS, print_table
-from .picture_sets import SUBSETS
+from .image_sets import SUBSETS
 from .text_sets import load_set
 
 # The same rows, schedule and number format as the command uses.
 PLAIN = """
 import sys, torch
 from pathlib import Path
-from benchmarks.plain import plain_classifier
-from cb_transformers.cli.models import DEFAULT_MAX_LENGTH
-from cb_transformers.cli.texts import DEFAULT_BACKBONE
+from benchmarks.plain import our_schedule, plain_classifier
+from cb_transformers.data.tokens import DEFAULT_MAX_LENGTH
+from cb_transformers.tasks.text_classification import DEFAULT_TEXT_BACKBONE
 from cb_transformers.data.holdout import hold_out
-from cb_transformers.training.schedule import default_schedule
+
 from datasets import Dataset
 
 data = Dataset.from_json(sys.argv[1], keep_in_memory=True)
 rows = hold_out(data.map(lambda row: {"label": [row["label"]]}), 0)[0].map(lambda row: {"label": row["label"][0]})
-schedule = default_schedule(len(rows), torch.device("cpu"))
-plain_classifier(Path(sys.argv[2]), DEFAULT_BACKBONE, rows, DEFAULT_MAX_LENGTH, data.unique("label"), **schedule)
+schedule = our_schedule(len(rows))
+plain_classifier(Path(sys.argv[2]), DEFAULT_TEXT_BACKBONE, rows, DEFAULT_MAX_LENGTH, data.unique("label"), **schedule)
 """
 
 # With the stock classes alone, and in batches of the size that the command uses.
@@ -35,14 +35,15 @@ import sys, torch
 from pathlib import Path
 from PIL import Image
 from transformers import AutoImageProcessor, AutoModel
-from cb_transformers.concepts.picture_embeddings import BATCH_SIZE, DEFAULT_ENCODER
+from cb_transformers.labeling.embeddings import EMBEDDING_BATCH_SIZE
+from cb_transformers.labeling.embeddings import DEFAULT_ENCODER
 
 model, processor = AutoModel.from_pretrained(DEFAULT_ENCODER), AutoImageProcessor.from_pretrained(DEFAULT_ENCODER)
 paths = sorted(Path(sys.argv[1]).rglob("*.jpg"))
 with torch.no_grad():
-    for start in range(0, len(paths), BATCH_SIZE):
-        pictures = [Image.open(path).convert("RGB") for path in paths[start : start + BATCH_SIZE]]
-        model.get_image_features(**processor(pictures, return_tensors="pt"))
+    for start in range(0, len(paths), EMBEDDING_BATCH_SIZE):
+        images = [Image.open(path).convert("RGB") for path in paths[start : start + EMBEDDING_BATCH_SIZE]]
+        model.get_image_features(**processor(images, return_tensors="pt"))
 """
 
 

@@ -1,4 +1,4 @@
-"""Train a sparse concept classifier on a folder of pictures with a subfolder per class.
+"""Train a sparse concept classifier on a folder of images with a subfolder per class.
 
 python examples/run_image_classification.py --train_dir photos --output_dir out
 """
@@ -16,12 +16,12 @@ class ModelArguments:
         default="google/siglip-base-patch16-224", metadata={"help": "The Hub name or folder of CLIP or SigLIP."}
     )
     concepts_file: str | None = field(default=None, metadata={"help": "By default concepts come from captions."})
-    concepts_per_image: int = field(default=10, metadata={"help": "The most concepts that are active in a picture."})
+    concepts_per_image: int = field(default=10, metadata={"help": "The most concepts that are active in an image."})
     gate_temperature: float = field(default=0.5, metadata={"help": "The paper's tau."})
 
 
 @dataclass
-class PictureArguments:
+class ImageArguments:
     train_dir: str = field(metadata={"help": "A folder, an archive, a table that lists files, or a Hub data set."})
     validation_dir: str | None = None
     validation_split: str = field(default="validation", metadata={"help": "If `validation_dir` has several."})
@@ -29,7 +29,7 @@ class PictureArguments:
 
 
 def main() -> None:
-    parser = HfArgumentParser((ModelArguments, PictureArguments, cbt.CBTrainingArguments))
+    parser = HfArgumentParser((ModelArguments, ImageArguments, cbt.CBTrainingArguments))
     model_args, data_args, args = parser.parse_args_into_dataclasses()
     set_seed(args.seed)
 

@@ -40,7 +40,7 @@ def main() -> None:
     lora = LoraConfig(r=script.lora_rank, lora_alpha=2 * script.lora_rank)
     trainer = cbt.CBTrainer(model, args, train_dataset=chats, peft_config=lora)
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
-    trainer.save_model()  # merged into the dequantised weights, or with --save_adapter the adapter
+    trainer.save_model()  # merged into the dequantized weights, or with --save_adapter the adapter
 
     if args.should_save:
         model = AutoModel.from_pretrained(args.output_dir, **loading)

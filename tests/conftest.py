@@ -11,8 +11,8 @@ from hypothesis import settings
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.utils import logging
 
-from cb_transformers.concepts import cache
-from cb_transformers.data import unpacking
+from cb_transformers.data import image_folders
+from cb_transformers.labeling import cache
 
 from . import tiny
 
@@ -34,7 +34,7 @@ def empty_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HF_ASSETS_CACHE", str(folder))
     for name in ("CB_TRANSFORMERS_DISABLE_CACHE", "CB_TRANSFORMERS_CACHE_SIZE", "CB_TRANSFORMERS_API_KEY"):
         monkeypatch.delenv(name, raising=False)
-    for module in (cache, unpacking):
+    for module in (cache, image_folders):
         monkeypatch.setattr(module, "cached_assets_path", partial(cached_assets_path, assets_dir=folder))
 
 

@@ -45,9 +45,9 @@ def test_the_language_model_script_trains_from_a_data_set_repository_and_steers(
     )
 
 
-def test_the_picture_script_trains_from_a_folder(tmp_path):
-    tiny_vision.save_pictures(tmp_path / "train", per_class=8)
-    tiny_vision.save_pictures(tmp_path / "validation", seed=1)
+def test_the_image_script_trains_from_a_folder(tmp_path):
+    tiny_vision.save_images(tmp_path / "train", per_class=8)
+    tiny_vision.save_images(tmp_path / "validation", seed=1)
     (tmp_path / "table.csv").write_text("class,warm,leafy,wet\ncherry,1,0,0\nlime,0,1,0\nsea,0,0,1\n")
     (tmp_path / "concepts.txt").write_text("warm\nleafy\nwet")
     python(

@@ -16,13 +16,13 @@ from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 import cb_transformers as cbt
-from cb_transformers.concepts.cache import cached_map
-from cb_transformers.models.concept import MAX_CONCEPTS
-from cb_transformers.training.loss_log import DivergenceWatch
+from cb_transformers.labeling.cache import cached_map
+from cb_transformers.modeling.configuration_concepts import MAX_CONCEPTS
+from cb_transformers.trainer.losses import DivergenceWatch
 
 from . import tiny
 from . import tiny_vision as vision
-from .test_cli import run
+from .cli.test_commands import run
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="A new interpreter for each kill would take minutes.")
 
@@ -147,12 +147,12 @@ def commands(tmp_path_factory, encoder):
     found = {
         "classifier": (folder / "classes.csv", "--concepts", folder / "concepts.txt", "--scorer", encoder),
         "language": (folder / "topics.csv", "--task", "generate"),
-        "pictures": (vision.save_pictures(folder / "pictures", 8), "--captions-per-class", 8),
+        "images": (vision.save_images(folder / "images", 8), "--captions-per-class", 8),
     }
     found["classifier"] += ("--backbone", tiny.save_backbone(folder / "bert", "bert", **dropout), *fast)
     found["language"] += ("--backbone", tiny.save_backbone(folder / "llama", "llama", AutoModelForCausalLM), *fast)
-    found["pictures"] += ("--backbone", vision.save_encoder(folder / "siglip"))
-    found["pictures"] += ("--captioner", vision.save_captioner(folder / "captioner", "blip"))
+    found["images"] += ("--backbone", vision.save_encoder(folder / "siglip"))
+    found["images"] += ("--captioner", vision.save_captioner(folder / "captioner", "blip"))
     return {kind: ("train", *flags, "--epochs", 3) for kind, flags in found.items()}, {}
 
 
@@ -160,16 +160,16 @@ def commands(tmp_path_factory, encoder):
 @pytest.mark.parametrize(
     ("kind", "target", "call", "resumes"),
     [
-        ("classifier", "concepts.scorers.EntailmentScorer._score_batch", 3, False),
-        ("classifier", "training.trainer.CBTrainer.compute_loss", 8, True),
-        ("classifier", "training.trainer.CBTrainer._save_rng_state", 2, True),
-        ("classifier", "training.sparse_head.solve_elastic_net", 1, True),
-        ("language", "training.trainer.CBTrainer._save_rng_state", 1, True),
-        ("language", "training.trainer.CBTrainer.compute_loss", 8, True),
-        ("language", "training.calibration.try_strengths", 2, True),
-        ("language", "training.trainer.merged", 1, True),
-        ("pictures", "concepts.captions.Captioner._describe", 2, False),
-        ("pictures", "training.trainer.CBTrainer.compute_loss", 2, False),
+        ("classifier", "labeling.scorers.EntailmentScorer._score_batch", 3, False),
+        ("classifier", "trainer.CBTrainer.compute_loss", 8, True),
+        ("classifier", "trainer.CBTrainer._save_rng_state", 2, True),
+        ("classifier", "fitting.sparse_head.solve_elastic_net", 1, True),
+        ("language", "trainer.CBTrainer._save_rng_state", 1, True),
+        ("language", "trainer.CBTrainer.compute_loss", 8, True),
+        ("language", "fitting.calibration.try_strengths", 2, True),
+        ("language", "trainer.merged", 1, True),
+        ("images", "labeling.captions.Captioner._describe", 2, False),
+        ("images", "trainer.CBTrainer.compute_loss", 2, False),
     ],
 )
 def test_the_same_command_goes_on_after_a_kill_to_the_same_weights(kind, target, call, resumes, commands, tmp_path):
@@ -180,7 +180,7 @@ def test_the_same_command_goes_on_after_a_kill_to_the_same_weights(kind, target,
     assert not list((tmp_path / "out").glob("_cb_*"))
     if kind not in finished:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("cb_transformers.concepts.cache.cached_assets_path", lambda _: tmp_path)
+            patch.setattr("cb_transformers.labeling.cache.cached_assets_path", lambda _: tmp_path)
             run(*command, "--out", tmp_path / "whole")
         finished[kind] = load_file(tmp_path / "whole" / "model.safetensors")
     assert_close(load_file(tmp_path / "out" / "model.safetensors"), finished[kind], atol=1e-4, rtol=1e-4)

@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 import cb_transformers as cbt
+from cb_transformers import concepts
 from cb_transformers.cli import app
-from cb_transformers.concepts import concept_set
 
 from .processes import python
 
@@ -21,12 +21,12 @@ def test_every_public_name_resolves():
 
 def test_importing_leaves_the_training_libraries_unloaded():
     loaded = python("-c", "import sys, cb_transformers; print(*sys.modules)").split()
-    assert "cb_transformers.models" in loaded
+    assert "cb_transformers.pretrained" in loaded
     assert not {"datasets", "peft", "trl", "evaluate", "transformers.trainer"} & set(loaded)
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(cbt.models.__file__).parent.glob("[a-z]*.py")), ids=lambda path: path.name
+    "path", sorted(Path(cbt.modeling.__file__).parent.glob("[a-z]*.py")), ids=lambda path: path.name
 )
 def test_the_code_saved_with_a_model_imports_only_its_siblings_and_what_transformers_needs(path):
     allowed = {"torch", "transformers", "huggingface_hub", "safetensors", *sys.stdlib_module_names}
@@ -39,7 +39,7 @@ def test_the_code_saved_with_a_model_imports_only_its_siblings_and_what_transfor
 
 
 def test_the_docstrings_example_is_true():
-    result = doctest.testmod(concept_set)
+    result = doctest.testmod(concepts)
     assert (result.failed, result.attempted) == (0, 3)
 
 

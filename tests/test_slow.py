@@ -38,11 +38,11 @@ def test_the_demo_runs_outside_the_checkout_from_a_wheel_and_from_a_git_url(tmp_
 
 def test_the_default_models_learn_a_folder_of_drawings(tmp_path):
     for split, offsets in (("train", range(10, 70, 10)), ("test", [35])):
-        for label, shape, colour in (("first", "ellipse", "red"), ("second", "rectangle", "blue")):
+        for label, shape, color in (("first", "ellipse", "red"), ("second", "rectangle", "blue")):
             (tmp_path / "drawings" / split / label).mkdir(parents=True)
             for offset in offsets:
                 drawing = Image.new("RGB", (224, 224), "white")
-                getattr(ImageDraw.Draw(drawing), shape)([offset, offset, offset + 130, offset + 130], fill=colour)
+                getattr(ImageDraw.Draw(drawing), shape)([offset, offset, offset + 130, offset + 130], fill=color)
                 drawing.save(tmp_path / "drawings" / split / label / f"{offset}.png")
     python("-m", "cb_transformers", "train", tmp_path / "drawings", "--out", tmp_path / "model")
     lines = python("-m", "cb_transformers", "predict", tmp_path / "model", tmp_path / "drawings" / "test", "--json")

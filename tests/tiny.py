@@ -98,7 +98,7 @@ def chat_model():
 
 
 def scrambled(model):
-    """Randomise the bottleneck, so that no initial zero can hide a fault."""
+    """Randomize the bottleneck, so that no initial zero can hide a fault."""
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for name, tensor in model.bottleneck.state_dict().items():
@@ -118,7 +118,7 @@ def batch(model, texts=TEXTS, **kwargs):
 
 
 def topic_data(rows=48, seed=0):
-    """Texts of 4 to 9 words, labelled with their topic."""
+    """Texts of 4 to 9 words, labeled with their topic."""
     rng = random.Random(seed)
     topics = [CONCEPTS[row % len(CONCEPTS)] for row in range(rows)]
     texts = [
@@ -147,8 +147,8 @@ def class_data(rows=48, seed=0):
 
 
 def arguments(folder, **kwargs):
-    quiet = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "calibration_samples": 0}
-    return cbt.CBTrainingArguments(str(folder), **(quiet | kwargs))
+    quiet = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "calibration_samples": 0, "bf16": False}
+    return cbt.CBTrainingArguments(str(folder), **({"num_train_epochs": 3} | quiet | kwargs))
 
 
 # The two models with data for each, for the tests that they share.

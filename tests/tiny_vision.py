@@ -1,4 +1,4 @@
-"""Tiny random dual encoders and captioners, and coloured pictures that even they can tell apart."""
+"""Tiny random dual encoders and captioners, and colored images that even they can tell apart."""
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, Pre
 
 import cb_transformers as cbt
 
-COLOURS = {"cherry": (220, 30, 30), "lime": (30, 200, 40), "sea": (30, 60, 220)}
-CLASSES = list(COLOURS)
+COLORS = {"cherry": (220, 30, 30), "lime": (30, 200, 40), "sea": (30, 60, 220)}
+CLASSES = list(COLORS)
 CONCEPTS = ["red skin", "green peel", "blue water", "round shape", "white foam", "thin stem"]
 WORDS = sorted({word for concept in CONCEPTS for word in concept.split()})
 VOCABULARY = ["<unk>", "<pad>", "<start>", "<end>", *WORDS]
@@ -70,7 +70,7 @@ def save_captioner(folder, family):
         )
     model = AutoModelForImageTextToText.from_config(config)
     torch.manual_seed(0)
-    # BLIP's own draws differ between versions of torch. With these, the picture has the most say.
+    # BLIP's own draws differ between versions of torch. With these, the image has the most say.
     for name, weight in model.named_parameters():
         if family == "blip" and weight.ndim > 1:
             weight.data.normal_(std=1 if "patch" in name or "crossattention.output" in name else 0.2)
@@ -91,24 +91,24 @@ def classifier(family="siglip", concepts=CONCEPTS, **kwargs):
     )
 
 
-def picture(label, seed=0, size=(20, 16)):
+def image(label, seed=0, size=(20, 16)):
     noise = np.random.default_rng([CLASSES.index(label), seed]).integers(-30, 30, (size[1], size[0], 3))
-    return Image.fromarray((COLOURS[label] + noise).clip(0, 255).astype(np.uint8))
+    return Image.fromarray((COLORS[label] + noise).clip(0, 255).astype(np.uint8))
 
 
-def picture_data(rows=24, seed=0):
+def image_data(rows=24, seed=0):
     labels = [CLASSES[row % len(CLASSES)] for row in range(rows)]
-    pictures = [picture(label, 1000 * seed + row) for row, label in enumerate(labels)]
-    return Dataset.from_dict({"image": pictures, "label": labels}).cast_column("image", ImageFeature())
+    images = [image(label, 1000 * seed + row) for row, label in enumerate(labels)]
+    return Dataset.from_dict({"image": images, "label": labels}).cast_column("image", ImageFeature())
 
 
-def save_pictures(folder, per_class=4, seed=0):
+def save_images(folder, per_class=4, seed=0):
     for label in CLASSES:
         (folder / label).mkdir(parents=True)
         for number in range(per_class):
-            picture(label, 1000 * seed + number).save(folder / label / f"{label}{number}.png")
+            image(label, 1000 * seed + number).save(folder / label / f"{label}{number}.png")
     return folder
 
 
 def batch(model, labels=CLASSES):
-    return model.processing_class([picture(label, 99) for label in labels], return_tensors="pt")
+    return model.processing_class([image(label, 99) for label in labels], return_tensors="pt")

@@ -28,7 +28,7 @@ LAYERS = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers":
 # Prints its peak in KiB. `ru_maxrss` would include the parent's.
 PREDICT = """
 import re, sys
-from cb_transformers.cli.predict import predict
+from cb_transformers.cli import predict
 predict(sys.argv[1], sys.argv[2], device="cpu")
 print(re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0], file=sys.stderr)
 """
@@ -63,9 +63,9 @@ def steps(size: Size, folder: str) -> dict[str, Callable[[], object]]:
     classes, concepts = np.arange(size.rows) % size.classes, numbered("concept", size.concepts)
     data = Dataset.from_dict({"text": texts(size), "label": classes})
     present = classes[:, None] == np.arange(size.concepts) % size.classes
-    labelled = data.add_column("concept_labels", present.astype(float).tolist())
+    labeled = data.add_column("concept_labels", present.astype(float).tolist())
     embeds = torch.randn(size.classes, WIDTH)[classes] + torch.randn(size.rows, WIDTH)
-    pictures = Dataset.from_dict({"image_embeds": embeds.numpy(), "label": classes})
+    images = Dataset.from_dict({"image_embeds": embeds.numpy(), "label": classes})
 
     backbone("bert", AutoModelForSequenceClassification, id2label={0: "entailment", 1: "no"}).save_pretrained(folder)
     word_tokenizer(WORDS).save_pretrained(folder)
@@ -88,12 +88,12 @@ def steps(size: Size, folder: str) -> dict[str, Callable[[], object]]:
 
     return {
         "`score_concepts`": uncached(lambda: cbt.score_concepts(data, statements, scorer=scorer)),
-        "training the text classifier": train(text_model, labelled, 1),
+        "training the text classifier": train(text_model, labeled, 1),
         "`fit_head` at 5 concepts per class": lambda: cbt.fit_head(text_model, data, concepts_per_class=5),
         "`explain`": lambda: cbt.explain(text_model, data).to_dict(),
-        "`audit`": lambda: cbt.audit(text_model, labelled, train_data=labelled, scorer=None),
-        "training and calibrating the language model": train(language_model, labelled.remove_columns("label"), 1),
-        "training the image classifier": train(viral, pictures, 4),
+        "`audit`": lambda: cbt.audit(text_model, labeled, train_data=labeled, scorer=None),
+        "training and calibrating the language model": train(language_model, labeled.remove_columns("label"), 1),
+        "training the image classifier": train(viral, images, 4),
     }
 
 

@@ -18,7 +18,7 @@ from ..common import time_ratio
 from .backbones import BACKBONES, load, numbered, random_tokens, short_name
 
 TOPICS, PROMPT_TOKENS, NEW_TOKENS = numbered("topic", 4), 10, 28
-TEXT_CONCEPTS, TEXT_TOKENS, PICTURE_CONCEPTS, LABELS = 24, 64, 312, ["no", "yes"]
+TEXT_CONCEPTS, TEXT_TOKENS, IMAGE_CONCEPTS, LABELS = 24, 64, 312, ["no", "yes"]
 
 
 def generate(options: Namespace) -> Iterator[list[str]]:
@@ -48,16 +48,16 @@ def forward(options: Namespace) -> Iterator[list[str]]:
         times = time_ratio(partial(ours, **inputs), partial(stock, **inputs), rounds)
         yield [f"text `forward`, {short_name(name)}, batch {size}, s", *times, ""]
 
-    [name] = BACKBONES["picture"][device.type]
+    [name] = BACKBONES["image"][device.type]
     stock = load(name, AutoModelForImageClassification, device)
     ours = cbt.VIRALForImageClassification.from_backbone(
         load(name, AutoModel, device),
-        numbered("concept", PICTURE_CONCEPTS),
+        numbered("concept", IMAGE_CONCEPTS),
         LABELS,
-        concept_embeddings=torch.randn(PICTURE_CONCEPTS, stock.config.vision_config.hidden_size),
+        concept_embeddings=torch.randn(IMAGE_CONCEPTS, stock.config.vision_config.hidden_size),
     )
-    stock.vision_model = ours.backbone  # so that where the weights lie in memory favours neither
+    stock.vision_model = ours.backbone  # so that where the weights lie in memory favors neither
     for size, rounds in ((1, 61), (8, 25)) if device.type == "cpu" else ((1, 301), (64, 101)):
         pixels = torch.randn(size, 3, 224, 224).to(device, stock.dtype)
         times = time_ratio(partial(ours, pixels), partial(stock, pixels), rounds)
-        yield [f"picture `forward`, {short_name(name)}, batch {size}, s", *times, ""]
+        yield [f"image `forward`, {short_name(name)}, batch {size}, s", *times, ""]

@@ -16,7 +16,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import cb_transformers as cbt
-from cb_transformers.training.rows import Collator
+from cb_transformers.data.batches import Collator
 
 from ..common import time_ratio
 from ..language_models import LORA_RANK

@@ -21,18 +21,17 @@ from sklearn.linear_model import LogisticRegression
 from transformers import AutoModel, pipeline
 
 import cb_transformers as cbt
-from cb_transformers.cli.models import DEFAULT_MAX_LENGTH
-from cb_transformers.cli.predict import predict as predict_command
-from cb_transformers.cli.texts import DEFAULT_BACKBONE
-from cb_transformers.concepts import cache
-from cb_transformers.concepts.picture_embeddings import DEFAULT_ENCODER
-from cb_transformers.models.losses import L1_SHARE, elastic_net
-from cb_transformers.training.elastic_net import solve_elastic_net
-from cb_transformers.training.sparse_head import DEFAULT_PENALTY
+from cb_transformers.cli import predict as predict_command
+from cb_transformers.data.tokens import DEFAULT_MAX_LENGTH
+from cb_transformers.fitting.sparse_head import DEFAULT_PENALTY, solve_elastic_net
+from cb_transformers.labeling import cache
+from cb_transformers.labeling.embeddings import DEFAULT_ENCODER
+from cb_transformers.modeling.losses import L1_SHARE, elastic_net
+from cb_transformers.tasks.text_classification import DEFAULT_TEXT_BACKBONE
 
 from ..common import time_ratio
 from ..concept_truth import human_labels
-from ..picture_sets import load_picture_set
+from ..image_sets import load_image_set
 from ..spreadsheet import cebab
 from ..text_sets import CEBAB_CONCEPTS, load_set
 from .onnx_peers import CROSS_ENCODER, PIPELINE, onnx_peer
@@ -79,12 +78,12 @@ def predict(options: Namespace) -> Iterator[list[str]]:
         classify = pipeline("text-classification", model, device="cpu")
         return [row["label"] for row in classify(texts, batch_size=32, truncation=True, max_length=DEFAULT_MAX_LENGTH)]
 
-    times = time_ratio(found := Last(ours), lambda: stock(DEFAULT_BACKBONE), 3)
+    times = time_ratio(found := Last(ours), lambda: stock(DEFAULT_TEXT_BACKBONE), 3)
     same = sum(np.equal(found.result, stock(folder)))
     yield [f"`predict`, {len(texts):,} Yelp reviews, s", *times, f"{same:,} labels as in the pipeline"]
     if options.onnx_python:
         request = {"inputs": texts, "batch_size": 32, "truncation": True, "max_length": DEFAULT_MAX_LENGTH}
-        with onnx_peer(options.onnx_python, PIPELINE, DEFAULT_BACKBONE) as ask:
+        with onnx_peer(options.onnx_python, PIPELINE, DEFAULT_TEXT_BACKBONE) as ask:
             yield ["the same beside ONNX, s", *time_ratio(ours, partial(ask, request), 3), ""]
 
 
@@ -156,7 +155,7 @@ def sparse_head(options: Namespace) -> Iterator[list[str]]:
 
 
 def viral_training(options: Namespace) -> Iterator[list[str]]:
-    data = load_picture_set(options.data / "images" / "awa10", "test")
+    data = load_image_set(options.data / "images" / "awa10", "test")
     encoder, classes = AutoModel.from_pretrained(DEFAULT_ENCODER), data.train.features["label"].names
     model = cbt.VIRALForImageClassification.from_backbone(encoder, data.attributes, classes)
     rows = data.train.remove_columns("image").add_column(
@@ -169,7 +168,7 @@ def viral_training(options: Namespace) -> Iterator[list[str]]:
         cbt.CBTrainer(model, args, train_dataset=rows).train()
 
     times = time_ratio(train, uncached(lambda: cbt.embed_pictures(model, data.train)), 1)
-    yield [f"VIRAL training, {len(rows)} pictures, s", *times, ""]
+    yield [f"VIRAL training, {len(rows)} images, s", *times, ""]
 
 
 @torch.inference_mode()

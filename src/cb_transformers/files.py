@@ -1,4 +1,4 @@
-"""Writing a file so that a kill or a full disk leaves the old one whole."""
+"""Writing a file so that no kill, full disk or slip loses an old one."""
 
 import os
 import shutil
@@ -19,3 +19,8 @@ def write_whole(path: str | os.PathLike, content: bytes) -> None:
             os.replace(staged, target)
     except OSError as error:
         raise type(error)(f"Cannot write {path}, which is as it was: {error.strerror or error}") from error
+
+
+def refuse_existing(file: str | os.PathLike | None, argument: str) -> None:
+    if file is not None and os.path.exists(file):
+        raise FileExistsError(f"{file} exists. Choose another `{argument}`.")

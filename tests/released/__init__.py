@@ -56,7 +56,7 @@ def interface():
     found = {}
     for name in cbt.__all__:
         public = getattr(cbt, name)
-        found[name] = parameters(public)
+        found[name] = "" if name.endswith("Error") else parameters(public)
         if name.endswith(("Config", "Arguments")):  # their other fields are transformers' to keep
             own = (
                 field

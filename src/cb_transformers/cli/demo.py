@@ -7,17 +7,9 @@ from typing import Any
 
 import torch
 from peft import LoraConfig
-from transformers import AutoModel, AutoTokenizer, PreTrainedModel, set_seed
+from transformers import AutoModel, AutoTokenizer, set_seed
 
-from .. import (
-    CBLLMForCausalLM,
-    CBLLMForSequenceClassification,
-    CBTrainer,
-    CBTrainingArguments,
-    ConceptSet,
-    score_concepts,
-)
-from ..data.demo import REVIEW_CONCEPTS, load_demo_data
+import cb_transformers as cbt
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DECODER = "distilbert/distilgpt2"
@@ -34,35 +26,44 @@ def run_demo(folder: Path) -> None:
     _show_steering(folder / "language-model")
 
 
-def _train(model: PreTrainedModel, folder: Path, epochs: int, **trainer_kwargs: Any) -> None:
-    args = CBTrainingArguments(
+def _train(model: Any, folder: Path, epochs: int, calibration_samples: int = 0, **trainer_kwargs: Any) -> None:
+    args = cbt.CBTrainingArguments(
         str(folder),
         num_train_epochs=epochs,
         per_device_train_batch_size=8,
         save_strategy="no",
         logging_steps=0.25,
-        calibration_samples=8 * model.can_generate(),
+        calibration_samples=calibration_samples,
         disable_tqdm=False,
         dataloader_pin_memory=False,
     )
-    trainer = CBTrainer(model, args, **trainer_kwargs)
+    trainer = cbt.CBTrainer(model, args, **trainer_kwargs)
     trainer.train()
     trainer.save_model()
 
 
 def _train_classifier(folder: Path) -> None:
-    concepts = ConceptSet.load(REVIEW_CONCEPTS)
+    concepts = cbt.ConceptSet.load(Path(__file__).with_name("demo_concepts.yaml"))
     print(f"Scoring restaurant reviews for {len(concepts)} concepts")
-    reviews = score_concepts(load_demo_data("reviews"), concepts)
+    reviews = cbt.score_concepts(cbt.load_demo_data("reviews"), concepts)
     print(f"Training a classifier on {ENCODER}")
-    _train(CBLLMForSequenceClassification.from_backbone(ENCODER, concepts), folder, epochs=10, train_dataset=reviews)
+    _train(
+        cbt.CBLLMForSequenceClassification.from_backbone(ENCODER, concepts), folder, epochs=10, train_dataset=reviews
+    )
 
 
 def _train_language_model(folder: Path) -> None:
-    topics = load_demo_data("topics")
+    topics = cbt.load_demo_data("topics")
     print(f"Training a language model on {DECODER}")
-    model = CBLLMForCausalLM.from_backbone(DECODER, topics.unique("label"))
-    _train(model, folder, epochs=4, train_dataset=topics, peft_config=LoraConfig(r=16, lora_alpha=32))
+    model = cbt.CBLLMForCausalLM.from_backbone(DECODER, topics.unique("label"))
+    _train(
+        model,
+        folder,
+        epochs=4,
+        calibration_samples=8,
+        train_dataset=topics,
+        peft_config=LoraConfig(r=16, lora_alpha=32),
+    )
 
 
 @torch.no_grad()

@@ -1,1 +1,1 @@
-"""Reading the columns of a data set, and the demo's data."""
+"""Users' tables, image folders and archives, and the rows and batches that are made of them."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,13 +13,33 @@ import numpy as np
 from datasets import ClassLabel, DatasetDict
 from numpy.typing import NDArray
 
-from ..models.concept import Concept
-from .attribute_names import awa_attribute, class_name, cub_attribute, sun_attribute
+from ..modeling.configuration_concepts import Concept
 from .concept_labels import with_concept_labels
-from .picture_folders import picture_data, picture_files, unpacked
+from .image_folders import image_data, image_files, unpacked
 
 TEST_SHARE = 0.2
 CUB_NOT_VISIBLE = 1
+
+# AwA's names that are run together, misspelled, or unclear without their group.
+AWA_NAMES = {
+    "toughskin": "tough skin",
+    "longleg": "long legs",
+    "longneck": "long neck",
+    "chewteeth": "chewing teeth",
+    "meatteeth": "meat-eating teeth",
+    "buckteeth": "buck teeth",
+    "strainteeth": "straining teeth",
+    "flys": "flies",
+    "muscle": "muscular",
+    "quadrapedal": "quadrupedal",
+    "hibernate": "hibernates",
+    "agility": "agile",
+    "newworld": "lives in the New World",
+    "oldworld": "lives in the Old World",
+    "coastal": "lives on the coast",
+    "group": "lives in a group",
+    "nestspot": "keeps a nest",
+}
 
 
 @dataclass
@@ -26,7 +47,7 @@ class AttributeArchive:
     """
     Args:
         splits: "train" and "test", with `image`, `label`, `concept_labels`, and `captions` where there are some. The
-            concept labels are each picture's own where the archive has them, and else its class's.
+            concept labels are each image's own where the archive has them, and else its class's.
         concepts: The attributes, with readable names.
         class_attributes: `(classes, concepts)` labels in [0, 1], in the order of `label`'s names.
     """
@@ -39,7 +60,7 @@ class AttributeArchive:
 def load_archive(source: str | os.PathLike, *, seed: int = 0) -> AttributeArchive:
     """Read CUB, AwA2 or SUN Attributes from its packed file, the folder that it unpacks to, or that folder's parent.
 
-    CUB has an official split. For the others, `seed` draws a fifth of each class's pictures for the test split.
+    CUB has an official split. For the others, `seed` draws a fifth of each class's images for the test split.
     """
     source = Path(source)
     if not source.exists():
@@ -114,13 +135,13 @@ def _read_awa(root: Path, source: Path, seed: int) -> AttributeArchive:
     folders = list(_by_id(root / "classes.txt").values())
     paths, labels = list[Path](), list[int]()
     for label, folder in enumerate(folders):
-        paths += picture_files(_first_existing(root / "JPEGImages" / folder))
+        paths += image_files(_first_existing(root / "JPEGImages" / folder))
         labels += [label] * (len(paths) - len(labels))
     return _archive(paths, labels, folders, _drawn_for_test(paths, labels, seed), *awa_tables(root), None)
 
 
 def sun_tables(root: Path) -> tuple[list[Concept], list[str], NDArray[np.float64]]:
-    """The attributes, the pictures' paths, and the share of annotators who saw each attribute in each picture."""
+    """The attributes, the images' paths, and the share of annotators who saw each attribute in each image."""
     try:
         from scipy.io import loadmat
     except ImportError as error:
@@ -147,7 +168,7 @@ def _read_sun(root: Path, source: Path, seed: int) -> AttributeArchive:
 
 
 def _drawn_for_test(paths: Sequence[Path], labels: Sequence[int], seed: int) -> NDArray[np.bool_]:
-    """Each class's first pictures in the order of a checksum of the seed and the file's name, which no library's
+    """Each class's first images in the order of a checksum of the seed and the file's name, which no library's
     version can change."""
     by_class, in_test = defaultdict(list), np.zeros(len(paths), dtype=bool)
     for row in sorted(range(len(paths)), key=lambda row: _checksum(f"{seed}/{paths[row].name}")):
@@ -173,7 +194,7 @@ def _archive(
 ) -> AttributeArchive:
     if table.shape != (len(folders), len(concepts)):
         raise ValueError(f"it lists {len(folders)} classes and {len(concepts)} attributes for a {table.shape} matrix")
-    data = picture_data(paths, label=labels, **columns)
+    data = image_data(paths, label=labels, **columns)
     data = data.cast_column("label", ClassLabel(names=list(map(class_name, folders))))
     concept_labels = (table[labels] if own_labels is None else own_labels).astype(np.float32)
     data = with_concept_labels(data, concept_labels, [concept.name for concept in concepts])
@@ -187,3 +208,40 @@ LAYOUTS = [
     ("Animals_with_Attributes2", "predicates.txt", _read_awa),
     ("SUNAttributeDB", "attributeLabels_continuous.mat", _read_sun),
 ]
+
+
+AWA_NAMES |= {food: f"eats {food}" for food in ("fish", "meat", "plankton", "vegetation", "insects")}
+AWA_NAMES |= {place: f"lives in the {place}" for place in ("arctic", "desert", "bush", "forest", "jungle", "ocean")}
+AWA_NAMES |= {place: f"lives in {place}" for place in ("fields", "mountains", "water")}
+AWA_NAMES |= {place: f"lives in {place}s" for place in ("tree", "cave")}
+AWA_NAMES |= {place: f"lives on the {place}" for place in ("plains", "ground")}
+
+
+def cub_attribute(raw: str) -> Concept:
+    """`has_wing_color::blue` becomes "blue wing"."""
+    group, _, value = raw.removeprefix("has_").replace("_", " ").partition("::")
+    value = value.replace("-wings", " wings").removesuffix(" pattern")
+    if group == "bill length":
+        name = f"bill {value.replace('the same', 'as long')}"
+    elif group in ("tail shape", "wing shape"):
+        name = value
+    elif group in ("size", "shape", "primary color", "head pattern"):
+        name = f"{value} {group}"
+    else:
+        name = f"{value} {group.rpartition(' ')[0] or group}"
+    return Concept(name, f"a bird with {name}")
+
+
+def awa_attribute(raw: str) -> Concept:
+    name = AWA_NAMES.get(raw, raw)
+    return Concept(name, f"an animal: {name}")
+
+
+def sun_attribute(raw: str) -> Concept:
+    name = re.sub(r"\s*/\s*", " or ", raw.strip())
+    return Concept(name, f"a scene: {name}")
+
+
+def class_name(folder: str) -> str:
+    """Without CUB's number and SUN's initial, and with spaces for `_`, `+` and `/`."""
+    return re.sub(r"[_+/]", " ", re.sub(r"^(\d{3}\.|[a-z]/)", "", folder))

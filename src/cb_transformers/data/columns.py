@@ -2,7 +2,6 @@
 
 import re
 import reprlib
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from numbers import Real
@@ -12,7 +11,8 @@ import numpy as np
 from datasets import ClassLabel, Dataset, DatasetDict
 from numpy.typing import NDArray
 
-from ..models.concept import closest_names
+from ..modeling.configuration_concepts import closest_names
+from ..text import fold
 
 MAX_TEXT_CHARACTERS = 1_000_000
 
@@ -110,7 +110,7 @@ def _no_order(names: Sequence[str]) -> str:
 
 
 def label_names(data: Dataset, column: str) -> list[str]:
-    """The names of a `ClassLabel`, or else the labels that occur, in order, each as it is most often spelt."""
+    """The names of a `ClassLabel`, or else the labels that occur, in order, each as it is most often spelled."""
     values = read_column(data, column)
     if (declared := declared_names(data, column)) is not None:
         return declared
@@ -143,11 +143,6 @@ def as_text(value: object) -> str:
 
 def is_empty(value: object) -> bool:
     return value is None or value != value or (isinstance(value, str) and not value.strip())
-
-
-def fold(name: str) -> str:
-    """What is left of a name without its letter case, its spacing and a final full stop."""
-    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold().removesuffix(".")
 
 
 class _LabelLookup:

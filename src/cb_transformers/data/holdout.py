@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from datasets import Dataset
 
-from .columns import fold, read_column
+from ..text import fold
+from .columns import read_column
 
 SHARE = 0.1
 MOST_ROWS = 2000

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from .delimited import Lines
+from .grids import Lines
 from .table import Table, column_key
 
 

@@ -1,11 +1,12 @@
 """A table as it was read, and finding its columns by the names that people give them."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
 from typing import Any, Self
 
-from .columns import MAX_TEXT_CHARACTERS, as_text, fold, is_empty
+from ..text import fold
+from .columns import MAX_TEXT_CHARACTERS, as_text, is_empty
 
 # Taken for the text or the label, if just one of them is there and no column is called "text" or "label".
 TEXT_NAMES = ("text", "body", "comment", "content", "description", "document", "message", "review", "sentence")
@@ -18,39 +19,58 @@ CLASS_NAMES = (*LABEL_NAMES, "class name")
 Needs = Sequence[Sequence[str]]
 
 
-@dataclass
+def option(help: str, default: Any = None, *, group: str, least: float | None = None, **command_line: Any) -> Any:
+    """A field that is a keyword in Python and a argument on the command line, which may want another `type` for it."""
+    return field(default=default, metadata={"help": help, "group": group, "least": least, **command_line})
+
+
+data_option = partial(option, group="Data")
+
+
+@dataclass(kw_only=True)
 class TableFormat:
-    """How to read a user's tables.
+    """How to read a user's tables."""
 
-    Args:
-        text_columns, label_column: By default, those with the usual names.
-        label_separator: What stands between a cell's labels. With it, an empty cell means that none applies.
-        subset: A Hub data set's configuration.
-        header_row: The header's line or row. With 0 there is none, and the columns are called 1, 2 and so on.
-        separator, quote: What stands between cells, and around them. A `quote` of "none" means that nothing does.
-    """
-
-    text_columns: Sequence[str] = ()
-    label_column: str | None = None
-    label_separator: str | None = None
-    encoding: str = "utf-8"
-    sheet: str | None = None
-    subset: str | None = None
-    header_row: int | None = None
-    separator: str | None = None
-    quote: str | None = None
+    text_column: str | Sequence[str] | None = data_option(
+        "The column of texts, or several to join.", type=list[str] | None
+    )
+    label_column: str | None = data_option("The column of labels.")
+    label_separator: str | None = data_option("What stands between the labels of a text that has several.")
+    encoding: str = data_option("The encoding of text files.", "utf-8")
+    sheet: str | None = data_option("The sheet of an Excel workbook.")
+    subset: str | None = data_option("The configuration of a Hub data set.")
+    split: str | None = data_option("The split of a Hub data set or a folder.")
+    header_row: int | None = data_option("The header's line. With 0 there is none: columns are 1, 2, ...", least=0)
+    separator: str | None = data_option("What stands between cells: one character, or tab.")
+    quote: str | None = data_option("""What stands around a cell: ", ' or none.""")
 
     def __post_init__(self) -> None:
+        for each in fields(self):
+            value, least = getattr(self, each.name), each.metadata["least"]
+            if value is not None and least is not None and not value >= least:
+                raise ValueError(f"`{each.name}` must be at least {least}, got {value}.")
         if self.separator in ("tab", r"\t"):
             self.separator = "\t"
         if self.separator is not None and (len(self.separator) != 1 or self.separator in "\r\n\"'"):
-            raise ValueError(f"--separator must be one character that is no quotation mark, got {self.separator!r}.")
+            raise ValueError(f"`separator` must be one character that is no quotation mark, got {self.separator!r}.")
         if self.quote not in (None, "none", '"', "'"):
-            raise ValueError(f"""--quote must be ", ' or none, got {self.quote!r}.""")
+            raise ValueError(f"""`quote` must be ", ' or none, got {self.quote!r}.""")
 
-    def needs(self, labelled: bool) -> Needs:
+    @property
+    def text_columns(self) -> Sequence[str]:
+        return [self.text_column] if isinstance(self.text_column, str) else self.text_column or ()
+
+    def splits(self, usual: Sequence[str]) -> Sequence[str]:
+        return [self.split] if self.split else usual
+
+    def needs(self, labeled: bool) -> Needs:
         inputs = [[name] for name in self.text_columns] or [[*TEXT_NAMES, *CHAT_NAMES, *PATH_NAMES]]
-        return [*inputs, [self.label_column] if self.label_column else CLASS_NAMES] if labelled else inputs
+        return [*inputs, [self.label_column] if self.label_column else CLASS_NAMES] if labeled else inputs
+
+
+def refuse_options(options: Mapping[str, object], reason: str) -> None:
+    if given := [name for name, value in options.items() if value is not None]:
+        raise ValueError(f"`{given[0]}` does not apply, since {reason}.")
 
 
 class Placeholder(str):
@@ -69,6 +89,7 @@ class Table:
         numbers: Each row's number where the user would look for it, counted in `unit`s.
         named: Whether the file itself names the columns.
         files: Each row's file, if the rows come from several.
+        scorers: Those that wrote its `concept_labels`, where that is known.
     """
 
     source: str
@@ -78,6 +99,7 @@ class Table:
     unit: str = "Row"
     named: bool = True
     files: Sequence[str] = ()
+    scorers: Sequence[str] = ()
 
     def place(self, row: int) -> str:
         return f"{self.unit} {self.numbers[row]} of {self.files[row] if self.files else self.source}"
@@ -107,25 +129,27 @@ class Table:
             raise ValueError(f"The column {name!r} is ambiguous in {self.source}, which has {names}. Rename one.")
         return matches[0] if matches else None
 
-    def require(self, name: str, flag: str) -> int:
+    def require(self, name: str, argument: str) -> int:
         if (column := self.find(name)) is None:
-            raise ValueError(f"{self.source} has no column {name!r}. Choose among {self.header} with {flag}.")
+            raise ValueError(f"{self.source} has no column {name!r}. Choose among {self.header} with `{argument}`.")
         return column
 
-    def choose(self, name: str | None, usual: Sequence[str], flag: str, taken: Collection[int] = ()) -> int:
+    def choose(self, name: str | None, usual: Sequence[str], argument: str, taken: Collection[int] = ()) -> int:
         """The column `name`, or without one, the column that has one of the `usual` names."""
         if name is None and self.find(usual[0]) is None:
             found = [index for index, header in enumerate(self.header) if column_key(header) in usual]
             names = [self.header[index] for index in found if index not in taken]
             if len(names) > 1:
-                raise ValueError(f"Any of the columns {names} of {self.source} could be the {usual[0]}. Use {flag}.")
+                raise ValueError(
+                    f"Any of the columns {names} of {self.source} could be the {usual[0]}. Name one as `{argument}`."
+                )
             name = next(iter(names), None)
-        return self.require(name or usual[0], flag)
+        return self.require(name or usual[0], argument)
 
     def text_columns(self, names: Sequence[str]) -> list[int]:
         if not self.named and len(self.header) == 1:
             return [0]
-        return [self.choose(name, TEXT_NAMES, "--text-column") for name in names or [None]]  # type: ignore[list-item]
+        return [self.choose(name, TEXT_NAMES, "text_column") for name in names or [None]]  # type: ignore[list-item]
 
     def texts(self, columns: Sequence[int]) -> list[str]:
         """Each row's cells in `columns`, a line each. A row with none gives the empty text."""

@@ -9,8 +9,11 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..pretrained.sharing import ConceptModel
+
 LONGEST = 2**31 - 1
-LONGEST_BY_DEFAULT = 512
+# The length at which the default backbone embeds sentences.
+DEFAULT_MAX_LENGTH = 256
 # A fast tokenizer stores a call's `max_length` on itself, where another thread's call would read it.
 TRUNCATING = threading.Lock()
 
@@ -18,7 +21,7 @@ TRUNCATING = threading.Lock()
 def token_limit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int:
     """The longest input that both the tokenizer and the model's positions allow."""
     # The tokenizer saved with a trained classifier holds the length it was trained at, which is no limit.
-    is_trained = getattr(model.config, "max_seq_length", None) and hasattr(model.config, "max_windows")
+    is_trained = getattr(model.config, "saves_trained_length", False) and model.config.max_seq_length
     allowed = LONGEST if is_trained else min(tokenizer.model_max_length, LONGEST)
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if not positions or positions < 0:
@@ -34,22 +37,20 @@ def token_limit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> i
     return min(allowed, positions)
 
 
-def choose_tokenizer(
-    model: PreTrainedModel, processing_class: PreTrainedTokenizerBase | None
-) -> PreTrainedTokenizerBase:
+def choose_tokenizer(model: ConceptModel, processing_class: PreTrainedTokenizerBase | None) -> PreTrainedTokenizerBase:
     tokenizer = model.processing_class if processing_class is None else processing_class
     if tokenizer is None:
         raise ValueError("The model came without a tokenizer. Pass one as `processing_class`.")
     return tokenizer
 
 
-def choose_max_length(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, requested: int | None = None) -> int:
+def choose_max_length(model: ConceptModel, tokenizer: PreTrainedTokenizerBase, requested: int | None = None) -> int:
     limit = token_limit(model, tokenizer)
     if requested is not None and requested > limit:
         raise ValueError(f"`max_length` is {requested}, but the backbone reads at most {limit} tokens.")
     if requested is not None and requested <= tokenizer.num_special_tokens_to_add():
         raise ValueError(f"`max_length` is {requested}, which leaves no room beside the special tokens.")
-    return requested or model.config.max_seq_length or min(limit, LONGEST_BY_DEFAULT)
+    return requested or model.config.max_seq_length or min(limit, DEFAULT_MAX_LENGTH)
 
 
 def encode_texts(

@@ -1,4 +1,4 @@
-"""The demo's small data set. A model wrote and labelled all of it."""
+"""The demo's small data set. A model wrote and labeled all of it."""
 
 from pathlib import Path
 
@@ -6,7 +6,6 @@ import yaml
 from datasets import Dataset
 
 FOLDER = Path(__file__).parent
-REVIEW_CONCEPTS = FOLDER / "review_concepts.yaml"
 
 
 def load_demo_data(name: str) -> Dataset:

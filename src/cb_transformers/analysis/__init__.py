@@ -1,1 +1,0 @@
-"""Reading what a trained model decides, and how well."""

@@ -1,0 +1,297 @@
+"""The calls on a trained model. Each finds the model's task, and leaves to it what differs."""
+
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import transformers
+from datasets import Dataset
+from peft import PeftConfig
+from transformers import AutoConfig, AutoModel, Pipeline, PreTrainedTokenizerBase
+
+from .data.columns import require_dataset
+from .data.loading import ANY_SPLIT
+from .data.rows import ClassWeights, sample_rows
+from .data.sources import HUB_NAME, Source
+from .data.table import TableFormat
+from .hardware import choose_device
+from .modeling.bottleneck import Intervention, RowIntervention
+from .modeling.checkpoints import HUB_KEYWORDS, finish_save
+from .pretrained import CBLLMForCausalLM, ConceptClassifier
+from .pretrained.sharing import ConceptModel
+from .reports.audit import Audit, AuditSettings, exact
+from .reports.decisions import UNSUPERVISED
+from .reports.overview import Overview
+from .reports.streaming import Prompt, Step
+from .tasks import task_class, task_of
+from .tasks.arguments import CBTrainingArguments
+from .tasks.base import Prediction, Task
+from .trainer import CBTrainer
+
+OVERVIEW_ROWS = 2000
+
+TRAINING_ROWS_PER_ROW = 2
+
+PIPELINE_LOADER_KEYWORDS = (*HUB_KEYWORDS, "config", "device_map", "dtype", "torch_dtype")
+PROCESSOR_KEYWORDS = ("tokenizer", "image_processor", "feature_extractor", "video_processor", "processor", "use_fast")
+
+
+def load_model(name: str | os.PathLike, device: str | None = None) -> ConceptModel:
+    """`AutoModel.from_pretrained`, which runs no saved code and refuses any but a concept bottleneck model."""
+    name = where = os.fspath(name)
+    if not os.path.isdir(name) and not re.fullmatch(HUB_NAME, name):
+        raise FileNotFoundError(f"There is no folder {name}.")
+    finish_save(name)
+    if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
+        where = PeftConfig.from_pretrained(name).base_model_name_or_path or name
+    if task_class(config := AutoConfig.from_pretrained(where, trust_remote_code=False)) is None:
+        raise ValueError(f"{name} is a {config.model_type!r} model, not a concept bottleneck model.")
+    return AutoModel.from_pretrained(name, trust_remote_code=False).to(choose_device(device))
+
+
+def load_rows(
+    model: ConceptModel, data: Source, *, held_out: bool = False, attribute_labels: Any = None, **table: Any
+) -> Dataset:
+    """Read labeled rows for a trained model, as `audit` and `fit_head` take them."""
+    form = TableFormat(**table)
+    return task_of(model, "load_rows").load_rows(
+        data, form, form.splits(ANY_SPLIT if held_out else ["train"]), attribute_labels
+    )
+
+
+def predict(
+    model: ConceptModel,
+    data: Source,
+    *,
+    intervene: str | RowIntervention | None = None,
+    top: int | None = 5,
+    words: bool = False,
+    flip: bool = False,
+    id_column: str | None = None,
+    **table: Any,
+) -> Iterator[Prediction]:
+    """Classify a table or a folder of any size, a row at a time and in order."""
+    task = task_of(model, "predict")
+    task.model.encode_intervention(intervene)  # refuses a bad one before any row is read
+    settings = {"top": top, "words": words, "flip": flip, "id_column": id_column}
+    return task.predict(data, TableFormat(**table), intervene, **settings)
+
+
+def explain(
+    model: CBLLMForCausalLM,
+    inputs: Any,
+    *,
+    processing_class: Any = None,
+    intervene: Intervention | None = None,
+    top: int | None = 5,
+    label: str | int | None = None,
+    against: str | int | None = None,
+    words: bool | None = None,
+    prompt: Prompt | None = None,
+    **template_kwargs: Any,
+) -> Any:
+    """Say which concepts decided. One input gives one explanation, and several give a list of them.
+
+    Either prints as text, shows as HTML in a notebook, and has `to_dict()` and `save_html(path)`.
+
+    Args:
+        inputs: A text, an image or its path; a sequence, array or Series of them; or a data set with the column
+            `text` or `image`. A language model also takes conversations, or the token ids that `generate` returned.
+        intervene: As in `forward`. For generated text, pass what `generate` was given.
+        top: The most concepts to list, or None for all.
+        label: Classifiers: the class to explain, by default the likeliest.
+        against: Classifiers: explain why `label` and not this class, by the difference of their logits.
+        words: Text classifier: whether to find the words that raised each concept, which takes twelve backward
+            passes for each. By default, only for a single text.
+        prompt: Language model: what came before each text. It is read, but not explained.
+        **template_kwargs: Language model: the chat template's keywords, as `stream` was given them.
+    """
+    task = task_of(model, "explain", processing_class)
+    known = task.template_keywords(template_kwargs)
+    if unknown := [name for name in template_kwargs if name not in known]:
+        raise TypeError(f"`{unknown[0]}` is no argument of `explain`, and no chat template of this model reads it.")
+    settings = {"label": label, "against": against, "words": words, "prompt": prompt}
+    return task.explain(inputs, intervene, top, **settings, **template_kwargs)
+
+
+def explain_model(
+    model: ConceptModel, data: Dataset | None = None, *, processing_class: Any = None, top: int = 5
+) -> Overview:
+    """Each class's `top` concepts, or each concept's top tokens; and with `data`, each concept's `top` examples.
+
+    It shows as an explanation does. Of a larger data set it reads a fixed sample of 2,000 rows.
+    """
+    return task_of(model, "explain_model", processing_class).overview(_sampled(data, OVERVIEW_ROWS), top)
+
+
+def _sampled(data: Dataset | None, limit: int) -> Any:
+    if data is not None:
+        require_dataset(data)
+    return data and sample_rows(data, limit)
+
+
+def audit(
+    model: ConceptModel,
+    data: Dataset,
+    *,
+    train_data: Dataset | None = None,
+    processing_class: Any = None,
+    scorer: Any = "auto",
+    budget: int = 2000,
+    samples: int = 32,
+    backbone: Any = None,
+    max_rows: int = 2000,
+    text_column: str = "text",
+    image_column: str = "image",
+    label_column: str = "label",
+    seed: int = 0,
+) -> Audit:
+    """Measure a model on rows that it did not train on. Each figure has an interval and a plain sentence.
+
+    The result prints as text, shows in a notebook, and has `to_dict()`, `save_html(path)` and `flags`. The figures are
+    also noted in `model.config`, so that the next save puts them in the model card.
+
+    Args:
+        data: Labeled rows. Columns named after concepts, or `concept_labels`, are your own labels for those.
+        train_data: Rows on which to fit a classifier's controls, or a language model's judge.
+        scorer: What judges where `data` has no concept labels, or None for nothing. For texts, as in `score_concepts`
+            or an entailment model's name; for images, a dual encoder's name. For a language model, the name of the
+            sentence-embedding model under the judge of its samples.
+        budget: The text-concept pairs that the scorer reads, besides each concept's top rows.
+        samples: Language model: the texts sampled per concept, kind of prompt and strength. 0 samples none.
+        backbone: Language model: the model from before training, or its name; by default the recorded one.
+        max_rows: Of more rows than this, a fixed sample is read; of `train_data`, twice as many.
+    """
+    task = task_of(model, "audit", processing_class)
+    if max_rows < 2 or budget < 1 or samples < 0:
+        raise ValueError(
+            f"`max_rows`, `budget` and `samples` must be at least 2, 1 and 0: {max_rows, budget, samples}."
+        )
+    require_dataset(data)
+    report = Audit(len(data := sample_rows(data, max_rows)))
+    if not task.model.config.concepts_supervised:
+        report.add("concepts_supervised", exact(0), UNSUPERVISED, flagged=True)
+    column, train = _input_column(task, text_column, image_column), partial(_train_control, seed=seed)
+    settings = AuditSettings(column, label_column, scorer, budget, samples, backbone, seed, train)
+    task.audit(report, data, _sampled(train_data, TRAINING_ROWS_PER_ROW * max_rows), settings)
+    if isinstance(task.model, ConceptModel):  # and not loaded from its saved code, which has no card
+        task.model.record_figures(report.figure_dicts(), f"an audit on {len(data):,} rows")
+    return report
+
+
+def _input_column(task: Task, text_column: str, image_column: str) -> str:
+    return {"text": text_column, "image": image_column}.get(task.input_name, task.input_name)
+
+
+def _train_control(model: ConceptModel, rows: Dataset, seed: int) -> None:
+    quiet: dict[str, Any] = {
+        "logging_strategy": "no",
+        "save_strategy": "no",
+        "report_to": "none",
+        "dataloader_pin_memory": False,
+    }
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        args = CBTrainingArguments(folder, device_name=str(model.device), seed=seed, **quiet)
+        CBTrainer(model, args, train_dataset=rows).train()
+
+
+def fit_head(
+    model: ConceptModel,
+    data: Dataset,
+    *,
+    processing_class: Any = None,
+    penalty: float | None = None,
+    concepts_per_class: int | None = None,
+    class_weights: ClassWeights = None,
+    eval_data: Dataset | None = None,
+    text_column: str = "text",
+    image_column: str = "image",
+    label_column: str = "label",
+    batch_size: int = 32,
+) -> None:
+    """Fit a classifier's head again, in place, on the concepts that it reads in `data`. The backbone does not change.
+
+    The fit minimizes `cross-entropy + penalty * sum(0.99 * |w| + 0.01 / 2 * w^2)`, which leaves many weights at
+    exactly 0. Past 100,000 rows it reads a fixed sample of that many. `data` must have every class. `penalty`,
+    `concepts_per_class` and `class_weights` are by default those of the model's last fit.
+
+    Args:
+        concepts_per_class: The most concepts, for or against, on which a class's logit may depend.
+        class_weights: "balanced", or a weight by class name.
+        eval_data: The rows on which to choose a multi-label model's thresholds; by default `data`.
+    """
+    task = task_of(model, "fit_head", processing_class)
+    settings = {"penalty": penalty, "concepts_per_class": concepts_per_class, "class_weights": class_weights}
+    task.refit(
+        data,
+        eval_data,
+        (_input_column(task, text_column, image_column), label_column),
+        batch_size=batch_size,
+        **settings,
+    )
+
+
+def stream(
+    model: CBLLMForCausalLM,
+    prompt: Prompt = "",
+    *,
+    processing_class: PreTrainedTokenizerBase | None = None,
+    intervene: Intervention | None = None,
+    **generate_kwargs: Any,
+) -> Iterator[Step]:
+    """Continue `prompt`, and yield each piece of text as it comes. Leaving the loop stops the generation.
+
+    Args:
+        prompt: A text or a list of messages. For a model that trained on chats, a text is the user's message.
+        **generate_kwargs: As in `generate`. Unless a length is set, there are up to 64 new tokens. Those that the
+            chat template reads, such as `tools` and `enable_thinking`, go to it.
+    """
+    return task_of(model, "stream", processing_class).stream(prompt, intervene, generate_kwargs)
+
+
+def export_onnx(model: ConceptClassifier, path: str | os.PathLike) -> None:
+    """Write a classifier as an ONNX graph, for any batch size and any length of text.
+
+    Its inputs are `input_ids` and `attention_mask`, or `pixel_values`; and `intervene`, of the shape
+    `(batch, concepts)`, with NaN for "leave alone". Its outputs are `logits` and `concepts`. The names of the concepts
+    and of the labels are in its metadata, as JSON.
+    """
+    task_of(model, "export_onnx").export(path)
+
+
+def pipeline(task: Any = None, model: Any = None, **kwargs: Any) -> Pipeline:
+    """`transformers.pipeline` for a concept bottleneck model. It takes `intervene`, here or with each call.
+
+    Args:
+        task: "text-classification", "image-classification" or "text-generation"; by default the model's.
+        model: A folder, a Hub name or a loaded model. A loaded one may stand first, in the place of `task`.
+    """
+    if model is None and not isinstance(task, str):
+        task, model = None, task
+    if model is None:
+        raise ValueError("Pass `model`: there is no default concept bottleneck model.")
+    kwargs.pop("trust_remote_code", None)  # the installed classes serve
+    if isinstance(model, str | os.PathLike):
+        loading = {name: kwargs.pop(name) for name in PIPELINE_LOADER_KEYWORDS if name in kwargs}
+        loading |= kwargs.pop("model_kwargs", None) or {}
+        model = transformers.AutoModel.from_pretrained(model, trust_remote_code=False, **loading)
+        if loading.get("device_map") is not None and not getattr(model, "hf_device_map", None):
+            kwargs.setdefault("device", model.device)  # or the pipeline would move it to the first GPU
+    kind = task_of(model, "pipeline")
+    model, own, processor = kind.model, kind.model_class.pipeline_tag, kind.processor_keyword
+    if kind.pipeline_class is None:
+        raise kind.inapplicable("`pipeline` needs a model that has one")
+    if task not in (None, own) and (task, own) != ("sentiment-analysis", "text-classification"):
+        raise ValueError(f"The task of a {type(model).__name__} is {own!r}, not {task!r}.")
+    # `transformers.pipeline` would take these, and do nothing with them.
+    idle = {*PIPELINE_LOADER_KEYWORDS, "model_kwargs", *PROCESSOR_KEYWORDS} - {processor}
+    if given := [name for name, value in kwargs.items() if name in idle and value is not None]:
+        raise TypeError(f"`{given[0]}` does not apply to the pipeline of a loaded {type(model).__name__}.")
+    kwargs.setdefault(processor, model.processing_class)
+    return transformers.pipeline(own, model, pipeline_class=kind.pipeline_class, **kwargs)

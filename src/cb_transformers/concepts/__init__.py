@@ -1,1 +1,0 @@
-"""Concept lists, and labelling texts with them."""

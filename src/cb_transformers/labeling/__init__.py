@@ -1,0 +1,1 @@
+"""Proposing concepts, captioning images and scoring texts, with a cache for the slow models' answers."""

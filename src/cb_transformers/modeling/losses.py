@@ -1,0 +1,81 @@
+"""The loss terms, as functions of plain tensors."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+L1_SHARE = 0.99
+
+
+def known_targets(concept_labels: Tensor, exclusive: bool) -> tuple[Tensor, Tensor]:
+    """Split `(batch, concepts)` labels into targets without NaN and a mask of those that are known.
+
+    Where concepts exclude each other, a row is known as a whole or not at all: it is when its labels are complete
+    and not all zero, or when those given already add up to 1. Its targets are then scaled to add up to 1.
+    """
+    known, targets = ~concept_labels.isnan(), concept_labels.nan_to_num(0.0)
+    if not exclusive:
+        return targets, known
+    total = targets.sum(-1, keepdim=True)
+    row_known = (total >= 1) | (known.all(-1, keepdim=True) & (total > 0))
+    return torch.where(row_known, targets / total, 0.0), row_known.expand_as(known)
+
+
+def concept_loss(logits: Tensor, concept_labels: Tensor, exclusive: bool, token_mask: Tensor | None = None) -> Tensor:
+    """The mean cross-entropy of `logits` against the known labels, or 0 if none is known.
+
+    It is categorical and averaged over rows where concepts exclude each other; otherwise it is binary and averaged
+    over labels. With a `(batch, tokens)` mask, `logits` has a token dimension and each row's tokens are averaged
+    first, so a long text counts as much as a short one.
+    """
+    targets, known = known_targets(concept_labels.to(logits), exclusive)
+    if token_mask is not None:
+        targets = targets[:, None].expand_as(logits)
+    if exclusive:
+        losses = -targets * logits.log_softmax(-1) * logits.shape[-1]  # undoes the mean over concepts below
+    else:
+        losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    if token_mask is not None:
+        losses = masked_mean(losses, token_mask)
+    return (losses * known).sum() / known.sum().clamp(min=1)
+
+
+def negative_entropy(logits: Tensor, exclusive: bool) -> Tensor:
+    """The mean of `sum(p * log p)` over rows, and over concepts too unless they exclude each other.
+
+    It is lowest, at `-log(choices)`, when the guess is uniform.
+    """
+    log_p = logits.log_softmax(-1) if exclusive else F.logsigmoid(torch.stack([logits, -logits], dim=-1))
+    return (log_p.exp() * log_p).sum(-1).mean()
+
+
+def elastic_net(weight: Tensor) -> Tensor:
+    """`sum(0.99 * |w| + 0.01 / 2 * w^2)` (Zou and Hastie, 2005), with CB-LLM's share of L1."""
+    return (L1_SHARE * weight.abs() + (1 - L1_SHARE) / 2 * weight.square()).sum()
+
+
+def classification_loss(
+    logits: Tensor,
+    labels: Tensor,
+    multi_label: bool,
+    num_items_in_batch: Tensor | int | None = None,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """The cross-entropy, binary if `multi_label`, averaged over `labels` or over `num_items_in_batch` of them.
+
+    `weights` has the shape of `labels`, and multiplies each one's loss.
+    """
+    labels = labels.to(logits.device)
+    if multi_label:
+        losses = F.binary_cross_entropy_with_logits(logits, labels.to(logits), reduction="none")
+    else:
+        losses = F.cross_entropy(logits, labels.view(-1), reduction="none")
+    total = (losses if weights is None else losses * weights.to(losses).view_as(losses)).sum()
+    count = (labels != -100).sum() if num_items_in_batch is None else num_items_in_batch
+    return total / torch.as_tensor(count, device=total.device)
+
+
+def masked_mean(values: Tensor, token_mask: Tensor) -> Tensor:
+    """The mean of `(batch, tokens, width)` values over the tokens in the mask, or 0 for a row with none."""
+    mask = token_mask.to(values.device, torch.bool)[..., None]
+    return torch.where(mask, values, 0.0).sum(1) / mask.sum(1).clamp(min=1)

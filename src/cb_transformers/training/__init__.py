@@ -1,1 +1,0 @@
-"""The trainer, its recipes, and the fits that go with them."""

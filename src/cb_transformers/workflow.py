@@ -1,0 +1,194 @@
+"""From a user's data to a saved model: read, label, train, fit, save, report."""
+
+import hashlib
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from transformers import set_seed
+from transformers.utils import logging
+
+from .api import load_model
+from .concepts import ConceptSet
+from .data.sources import Source
+from .data.table import refuse_options
+from .files import refuse_existing
+from .modeling.checkpoints import CONFIGS, STAGE, finish_save
+from .pretrained.sharing import ConceptModel
+from .tasks import setup_for, task_of
+from .tasks.arguments import CBTrainingArguments
+from .tasks.base import Setup
+from .tasks.options import ConceptOptions, TrainOptions, takes_options
+from .trainer import CBTrainer
+
+logger = logging.get_logger(f"transformers.{__name__}")
+
+
+CHECKPOINTS = "_cb_training"
+CHECKPOINT_SHARE = 0.2
+
+
+@takes_options(TrainOptions)
+def train(
+    data: Source, out: str | os.PathLike, *, on_summary: Callable[[str], None] | None = None, **options: Any
+) -> ConceptModel:
+    """Train a model on labeled data and save it, as `cb-transformers train` does.
+
+    If it is killed, the same call goes on from the cached answers and the last checkpoint, to the same weights.
+
+    Args:
+        data: A table's file, a folder of images, a Hub name, a `datasets.Dataset` or a pandas `DataFrame`.
+        out: The new or empty folder in which to save the model.
+        on_summary: Called with the text that the command prints at its end, such as `print`.
+        **options: The fields of `TrainOptions`, which are the command's flags.
+
+    Returns:
+        The saved model, loaded again.
+
+    Example:
+        ```python
+        model = cbt.train("tickets.csv", "out", on_summary=print)
+        ```
+    """
+    settings, out = TrainOptions(**options), Path(out)
+    run = _Run(out, (data if isinstance(data, str | os.PathLike) else len(data), settings))
+    if not run.was_interrupted:
+        require_free_folder(out, settings.overwrite)
+        refuse_existing(settings.rationales, "rationales")
+    setup = setup_for(data, settings)
+    rows, validation = setup.split()
+    args = _arguments(setup, out)
+    setup.check(rows)
+    logger.info(f"Training on {len(rows):,} rows, and validating on {len(validation or ()):,}.")
+
+    with run:
+        concepts = setup.listed or setup.propose(rows)
+        rows, validation = setup.label(rows, validation, concepts)
+        set_seed(settings.seed)
+        trainer = CBTrainer(setup.build(concepts), args, None, rows, validation, peft_config=setup.peft_config)
+        _train_resuming(trainer, out, setup.saves_checkpoints)
+        trainer.save_model(str(out))
+        _save_concepts(concepts, out / "concepts.yaml", proposed=setup.listed is None)
+
+        del trainer, setup
+        model = load_model(out, settings.device)
+        if on_summary is not None:
+            on_summary("\n".join(task_of(model, "train").summary(validation, settings.seed)))
+    logger.info(f"Saved the model in {out}.")
+    return model
+
+
+@takes_options(ConceptOptions)
+def draft_concepts(data: Source, **options: Any) -> ConceptSet:
+    """The concepts that `train` would propose, to read and edit first.
+
+    Args:
+        data: As in `train`.
+        **options: The fields of `ConceptOptions`, which are the flags of `cb-transformers concepts`.
+
+    Returns:
+        The concepts, listed under their classes.
+
+    Example:
+        ```python
+        cbt.draft_concepts("tickets.csv").save("concepts.yaml")
+        ```
+    """
+    settings = TrainOptions(**vars(ConceptOptions(**options)))
+    setup = setup_for(data, settings)
+    if not setup.proposes_with_backbone:
+        refuse_options(settings.given("backbone"), "the concepts do not depend on it")
+    return setup.propose(setup.rows)
+
+
+def _arguments(setup: Setup, out: Path) -> CBTrainingArguments:
+    return CBTrainingArguments(
+        str(out),
+        num_train_epochs=setup.options.epochs,
+        seed=setup.options.seed,
+        device_name=str(setup.device),
+        dataloader_pin_memory=setup.device.type == "cuda",
+        save_strategy="steps" if setup.saves_checkpoints else "no",
+        save_steps=CHECKPOINT_SHARE,
+        save_total_limit=1,
+        disable_tqdm=False,
+        **setup.arguments(),
+    )
+
+
+def _train_resuming(trainer: CBTrainer, out: Path, saves_checkpoints: bool) -> None:
+    resuming = False
+    if saves_checkpoints:
+        trainer.args.output_dir = str(checkpoints := out / CHECKPOINTS / _fingerprint(trainer))
+        if resuming := any(checkpoints.glob("checkpoint-*")):
+            logger.info("Going on from where the same run was interrupted.")
+    with redirect_stdout(sys.stderr):  # where the Trainer prints its logs
+        trainer.train(resume_from_checkpoint=resuming)
+
+
+def require_free_folder(out: Path, overwrite: bool) -> None:
+    """Refuse a folder that is in use. What a killed run left there does not count."""
+    if out.is_file():
+        raise FileExistsError(f"{out} is a file, not an empty folder. Choose another `out`.")
+    finish_save(out)
+    names = set(os.listdir(out) if out.exists() else ()) - {CHECKPOINTS, STAGE}
+    if names and not overwrite:
+        purpose = "replace the model in it" if names & set(CONFIGS) else "write into it"
+        raise FileExistsError(
+            f"{out} is not an empty folder. Choose another `out`, or pass `overwrite=True` to {purpose}."
+        )
+
+
+class _Run:
+    """Marks the folder as one call's own until that has finished, even if it has saved its model already."""
+
+    def __init__(self, out: Path, command: object) -> None:
+        self.out = out
+        self._mark = out / CHECKPOINTS / f"command-{hashlib.sha256(ascii(command).encode()).hexdigest()[:16]}"
+
+    @property
+    def was_interrupted(self) -> bool:
+        return self._mark.exists()
+
+    def __enter__(self) -> None:
+        self._mark.parent.mkdir(parents=True, exist_ok=True)
+        for other in self._mark.parent.glob("command-*"):
+            other.unlink()
+        self._mark.touch()
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        left_something = any(path not in (self._mark, self._mark.parent) for path in self.out.rglob("*"))
+        if failure is None or not left_something:
+            for path in filter(Path.is_dir, self._mark.parent.iterdir()):  # the mark goes last
+                shutil.rmtree(path, ignore_errors=True)
+            shutil.rmtree(self._mark.parent, ignore_errors=True)
+
+
+def _save_concepts(concepts: ConceptSet, file: Path, proposed: bool) -> None:
+    """Write proposed concepts beside their model. A file that lists others is set aside, since it may hold edits."""
+    if file.exists():
+        with suppress(ValueError):
+            if ConceptSet.load(file) == concepts:
+                return
+        aside = next(path for n in count(1) if not (path := file.with_stem(f"{file.stem}.former-{n}")).exists())
+        file.rename(aside)
+        logger.info(f"{file} listed other concepts, and is now {aside}.")
+    elif not proposed:
+        return
+    concepts.save(file)
+
+
+def _fingerprint(trainer: CBTrainer) -> str:
+    """Of all that the weights depend on: a changed row or option starts afresh."""
+    settings = {
+        name: value for name, value in trainer.args.to_dict().items() if name not in ("output_dir", "run_name")
+    }
+    checksum = hashlib.sha256(repr((settings, trainer.model.config.to_json_string())).encode())
+    for rows in trainer.train_dataset.with_format(None).iter(1000):
+        checksum.update(repr(rows).encode())
+    return checksum.hexdigest()[:16]
