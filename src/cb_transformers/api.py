@@ -43,7 +43,20 @@ PROCESSOR_KEYWORDS = ("tokenizer", "image_processor", "feature_extractor", "vide
 
 
 def load_model(name: str | os.PathLike, device: str | None = None) -> ConceptModel:
-    """`AutoModel.from_pretrained`, which runs no saved code and refuses any but a concept bottleneck model."""
+    """`AutoModel.from_pretrained`, which runs no saved code and refuses any but a concept bottleneck model.
+
+    Args:
+        name: A folder or a Hub name.
+        device: Such as "cpu" or "cuda:1"; by default the best at hand.
+
+    Returns:
+        The model, on the device.
+
+    Example:
+        ```python
+        model = cbt.load_model("out")
+        ```
+    """
     name = where = os.fspath(name)
     if not os.path.isdir(name) and not re.fullmatch(HUB_NAME, name):
         raise FileNotFoundError(f"There is no folder {name}.")
@@ -58,7 +71,23 @@ def load_model(name: str | os.PathLike, device: str | None = None) -> ConceptMod
 def load_rows(
     model: ConceptModel, data: Source, *, held_out: bool = False, attribute_labels: Any = None, **table: Any
 ) -> Dataset:
-    """Read labeled rows for a trained model, as `audit` and `fit_head` take them."""
+    """Read labeled rows for a trained model, as `audit` and `fit_head` take them.
+
+    Args:
+        model: A trained concept bottleneck model.
+        data: A path, a Hub name, a `Dataset` or a `DataFrame`.
+        held_out: Whether to take the test or validation split, if there is one, and not the training split.
+        attribute_labels: For images, a table with a column per attribute.
+        **table: The fields of `TableFormat`, such as `text_column` and `sheet`.
+
+    Returns:
+        The inputs, the labels, and any labels for the model's concepts.
+
+    Example:
+        ```python
+        print(cbt.audit(model, cbt.load_rows(model, "test.csv")))
+        ```
+    """
     form = TableFormat(**table)
     return task_of(model, "load_rows").load_rows(
         data, form, form.splits(ANY_SPLIT if held_out else ["train"]), attribute_labels
@@ -76,7 +105,28 @@ def predict(
     id_column: str | None = None,
     **table: Any,
 ) -> Iterator[Prediction]:
-    """Classify a table or a folder of any size, a row at a time and in order."""
+    """Classify a table or a folder of any size, a row at a time and in order.
+
+    Args:
+        model: A text or image classifier.
+        data: A path, a Hub name, a `Dataset`, a `DataFrame` or a list of texts.
+        intervene: The concepts to set in every row.
+        top: The most concepts to list.
+        words: Whether to find the words that raised each concept, which is slow.
+        flip: Whether to find the fewest changes that lead to another answer.
+        id_column: The column that identifies a row, in place of its text.
+        **table: The fields of `TableFormat`, such as `text_column` and `sheet`.
+
+    Returns:
+        For each row, its `id`, `text` or `path` in a mapping, and its explanation. That is None for a row without a
+        text, and for an image that cannot be read, which also raises `UnreadInputsError` at the end.
+
+    Example:
+        ```python
+        for key, explanation in cbt.predict(model, "new.csv", id_column="ticket"):
+            print(key["id"], explanation and explanation.label)
+        ```
+    """
     task = task_of(model, "predict")
     task.model.encode_intervention(intervene)  # refuses a bad one before any row is read
     settings = {"top": top, "words": words, "flip": flip, "id_column": id_column}
@@ -101,16 +151,26 @@ def explain(
     Either prints as text, shows as HTML in a notebook, and has `to_dict()` and `save_html(path)`.
 
     Args:
-        inputs: A text, an image or its path; a sequence, array or Series of them; or a data set with the column
-            `text` or `image`. A language model also takes conversations, or the token ids that `generate` returned.
+        model: A trained concept bottleneck model.
+        inputs: A text, an image or its path; a sequence, array or Series of them; or a data set with the column `text`
+            or `image`. A language model also takes conversations, or the token ids that `generate` returned.
+        processing_class: The tokenizer or image processor; by default the model's.
         intervene: As in `forward`. For generated text, pass what `generate` was given.
         top: The most concepts to list, or None for all.
         label: Classifiers: the class to explain, by default the likeliest.
         against: Classifiers: explain why `label` and not this class, by the difference of their logits.
-        words: Text classifier: whether to find the words that raised each concept, which takes twelve backward
-            passes for each. By default, only for a single text.
+        words: Text classifier: whether to find the words that raised each concept, which takes twelve backward passes
+            for each. By default, only for a single text.
         prompt: Language model: what came before each text. It is read, but not explained.
         **template_kwargs: Language model: the chat template's keywords, as `stream` was given them.
+
+    Returns:
+        An explanation, or a list of them.
+
+    Example:
+        ```python
+        print(cbt.explain(model, "The soup was cold.", top=3))
+        ```
     """
     task = task_of(model, "explain", processing_class)
     known = task.template_keywords(template_kwargs)
@@ -126,6 +186,20 @@ def explain_model(
     """Each class's `top` concepts, or each concept's top tokens; and with `data`, each concept's `top` examples.
 
     It shows as an explanation does. Of a larger data set it reads a fixed sample of 2,000 rows.
+
+    Args:
+        model: A trained concept bottleneck model.
+        data: Rows in which to look for examples.
+        processing_class: The tokenizer or image processor; by default the model's.
+        top: The most concepts for a class, and examples for a concept.
+
+    Returns:
+        An overview, which prints and saves as an explanation does.
+
+    Example:
+        ```python
+        cbt.explain_model(model, rows).save_html("model.html")
+        ```
     """
     return task_of(model, "explain_model", processing_class).overview(_sampled(data, OVERVIEW_ROWS), top)
 
@@ -158,8 +232,10 @@ def audit(
     also noted in `model.config`, so that the next save puts them in the model card.
 
     Args:
+        model: A trained concept bottleneck model.
         data: Labeled rows. Columns named after concepts, or `concept_labels`, are your own labels for those.
         train_data: Rows on which to fit a classifier's controls, or a language model's judge.
+        processing_class: The tokenizer or image processor; by default the model's.
         scorer: What judges where `data` has no concept labels, or None for nothing. For texts, as in `score_concepts`
             or an entailment model's name; for images, a dual encoder's name. For a language model, the name of the
             sentence-embedding model under the judge of its samples.
@@ -167,6 +243,19 @@ def audit(
         samples: Language model: the texts sampled per concept, kind of prompt and strength. 0 samples none.
         backbone: Language model: the model from before training, or its name; by default the recorded one.
         max_rows: Of more rows than this, a fixed sample is read; of `train_data`, twice as many.
+        text_column: The column of texts.
+        image_column: The column of images.
+        label_column: The column of labels.
+        seed: The seed of every random choice.
+
+    Returns:
+        The figures, as an object that prints and saves.
+
+    Example:
+        ```python
+        report = cbt.audit(model, test_rows, train_data=train_rows)
+        print(report["accuracy"].value, report.flags)
+        ```
     """
     task = task_of(model, "audit", processing_class)
     if max_rows < 2 or budget < 1 or samples < 0:
@@ -222,9 +311,23 @@ def fit_head(
     `concepts_per_class` and `class_weights` are by default those of the model's last fit.
 
     Args:
+        model: A text or image classifier.
+        data: Labeled rows.
+        processing_class: The tokenizer or image processor; by default the model's.
+        penalty: A higher one keeps fewer weights.
         concepts_per_class: The most concepts, for or against, on which a class's logit may depend.
         class_weights: "balanced", or a weight by class name.
         eval_data: The rows on which to choose a multi-label model's thresholds; by default `data`.
+        text_column: The column of texts.
+        image_column: The column of images.
+        label_column: The column of labels.
+        batch_size: The most texts to read at once.
+
+    Example:
+        ```python
+        model.remove_concepts("The text is long.")
+        cbt.fit_head(model, rows, concepts_per_class=5)
+        ```
     """
     task = task_of(model, "fit_head", processing_class)
     settings = {"penalty": penalty, "concepts_per_class": concepts_per_class, "class_weights": class_weights}
@@ -248,9 +351,21 @@ def stream(
     """Continue `prompt`, and yield each piece of text as it comes. Leaving the loop stops the generation.
 
     Args:
+        model: A concept bottleneck language model.
         prompt: A text or a list of messages. For a model that trained on chats, a text is the user's message.
-        **generate_kwargs: As in `generate`. Unless a length is set, there are up to 64 new tokens. Those that the
-            chat template reads, such as `tools` and `enable_thinking`, go to it.
+        processing_class: The tokenizer or image processor; by default the model's.
+        intervene: The concepts to set, as in `forward`.
+        **generate_kwargs: As in `generate`. Unless a length is set, there are up to 64 new tokens. Those that the chat
+            template reads, such as `tools` and `enable_thinking`, go to it.
+
+    Returns:
+        The pieces, each with its `text`, `concepts` and `token_ids`.
+
+    Example:
+        ```python
+        for step in cbt.stream(model, "Yesterday we", intervene="Sports"):
+            print(step.text, end="")
+        ```
     """
     return task_of(model, "stream", processing_class).stream(prompt, intervene, generate_kwargs)
 
@@ -261,6 +376,15 @@ def export_onnx(model: ConceptClassifier, path: str | os.PathLike) -> None:
     Its inputs are `input_ids` and `attention_mask`, or `pixel_values`; and `intervene`, of the shape
     `(batch, concepts)`, with NaN for "leave alone". Its outputs are `logits` and `concepts`. The names of the concepts
     and of the labels are in its metadata, as JSON.
+
+    Args:
+        model: A text or image classifier in float32.
+        path: The file to write.
+
+    Example:
+        ```python
+        cbt.export_onnx(model, "model.onnx")
+        ```
     """
     task_of(model, "export_onnx").export(path)
 
@@ -271,6 +395,16 @@ def pipeline(task: Any = None, model: Any = None, **kwargs: Any) -> Pipeline:
     Args:
         task: "text-classification", "image-classification" or "text-generation"; by default the model's.
         model: A folder, a Hub name or a loaded model. A loaded one may stand first, in the place of `task`.
+        **kwargs: As in `transformers.pipeline`, and `intervene`.
+
+    Returns:
+        A pipeline of the model's task.
+
+    Example:
+        ```python
+        classify = cbt.pipeline(model)
+        classify("The soup was cold.", intervene={"The food was bad.": "off"})
+        ```
     """
     if model is None and not isinstance(task, str):
         task, model = None, task

@@ -193,10 +193,11 @@ def audit(
     if update_card and not Path(model).is_dir():
         raise ValueError(f"--update-card needs a model's folder, and {model} is none.")
     audited = cbt.load_model(model, device)
+    of_training: dict[str, Any] = table | {"split": None}
     report = cbt.audit(
         audited,
         cbt.load_rows(audited, data, held_out=True, attribute_labels=attribute_labels, **table),
-        train_data=None if train is None else cbt.load_rows(audited, train, **dict(table, split=None)),
+        train_data=None if train is None else cbt.load_rows(audited, train, **of_training),
         scorer=None if scorer.lower() == "none" else scorer,
         budget=budget,
         samples=samples,

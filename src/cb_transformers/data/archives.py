@@ -61,6 +61,18 @@ def load_archive(source: str | os.PathLike, *, seed: int = 0) -> AttributeArchiv
     """Read CUB, AwA2 or SUN Attributes from its packed file, the folder that it unpacks to, or that folder's parent.
 
     CUB has an official split. For the others, `seed` draws a fifth of each class's images for the test split.
+
+    Args:
+        source: The file or folder.
+        seed: The seed of the split, for an archive that has none of its own.
+
+    Returns:
+        Its `splits`, its `concepts` and its `class_attributes`.
+
+    Example:
+        ```python
+        birds = cbt.load_archive("CUB_200_2011.tgz")
+        ```
     """
     source = Path(source)
     if not source.exists():

@@ -54,14 +54,27 @@ def load_table(
 
     Args:
         source: A CSV, TSV, JSON, JSON Lines, Parquet or Excel file, or a Hub data set.
-        text_column, label_column: By default, those with the usual names. Several text columns are joined.
+        text_column: The column of texts, or several to join; by default the one with a usual name.
+        label_column: The column of labels; by default the one with a usual name.
         label_separator: What stands between a cell's labels.
-        labels: The labels that may occur, such as the training rows' when these are for validation. A cell
-            may then also hold a zero or one for each, in this order.
+        labels: The labels that may occur, such as the training rows' when these are for validation. A cell may then
+            also hold a zero or one for each, in this order.
         concepts: The names of concepts. A column named after one is kept, as your own labels for it.
-        subset, split: Of a Hub data set.
+        encoding: The encoding of text files.
+        sheet: The sheet of an Excel workbook.
+        subset: The configuration of a Hub data set.
+        split: The split of a Hub data set or a folder.
         header_row: The header's line or row. With 0 there is none, and the columns are called "1", "2" and so on.
-        separator, quote: What stands between cells, and around them. A `quote` of "none" means that nothing does.
+        separator: What stands between cells.
+        quote: What stands around a cell. "none" means that nothing does.
+
+    Returns:
+        The rows.
+
+    Example:
+        ```python
+        rows = cbt.load_table("tickets.csv", text_column=["subject", "body"], label_column="team")
+        ```
     """
     form = TableFormat(
         text_column=text_column,
@@ -105,6 +118,14 @@ def load_pictures(
         attribute_labels: A table with a row per image or per class and a column per attribute. It gives
             `concept_labels`.
         encoding: That of the tables.
+
+    Returns:
+        A data set that refers to the files.
+
+    Example:
+        ```python
+        images = cbt.load_pictures("photos")
+        ```
     """
     form = TableFormat(encoding=encoding)
     data = read_data(source, form, [split], labeled=labelled)

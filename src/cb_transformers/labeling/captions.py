@@ -43,7 +43,15 @@ class Captioner(LocalModel):
     Args:
         model: The Hub name or folder of a chat model that sees, such as SmolVLM, or of a captioner such as BLIP.
         prompt: What to ask a chat model. Say here what matters in your images.
+        batch_size: How many inputs the model reads at once.
+        device: Such as "cpu" or "cuda:1"; by default the best at hand.
         dtype: By default bfloat16 where the device is fast at it, and float32 elsewhere.
+
+    Example:
+        ```python
+        captioner = cbt.Captioner(prompt="Describe the leaf: its color, its edges and any spots.")
+        concepts = cbt.propose_concepts(images, captioner=captioner)
+        ```
     """
 
     auto_class = AutoModelForImageTextToText

@@ -69,7 +69,14 @@ class ChatModel(LocalModel, Chat):
 
     Args:
         model: The Hub name or folder of a causal language model with a chat template.
+        batch_size: How many inputs the model reads at once.
+        device: Such as "cpu" or "cuda:1"; by default the best at hand.
         dtype: By default bfloat16 where the device is fast at it, and float32 elsewhere.
+
+    Example:
+        ```python
+        concepts = cbt.propose_concepts(rows, writer=cbt.ChatModel("HuggingFaceTB/SmolLM2-1.7B-Instruct"))
+        ```
     """
 
     auto_class = AutoModelForCausalLM

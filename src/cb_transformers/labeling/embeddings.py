@@ -29,6 +29,19 @@ def embed_pictures(model: VIRALForImageClassification, data: Dataset, *, image_c
     """An image classifier's `(rows, width)` unit embeddings of the images, which it takes as `image_embeds`.
 
     They are cached on disk by the content of the files and of the tower's weights.
+
+    Args:
+        model: An image classifier.
+        data: Rows with a column of images.
+        image_column: The column of images.
+
+    Returns:
+        A vector per row.
+
+    Example:
+        ```python
+        out = model(image_embeds=cbt.embed_pictures(model, images))
+        ```
     """
     return ImageEmbedder.of(model).embed(ImageColumn(data, image_column))
 

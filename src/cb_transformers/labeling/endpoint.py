@@ -100,10 +100,16 @@ class ChatEndpoint(Chat):
         api_key: By default `CB_TRANSFORMERS_API_KEY`, and never another service's key; "" for none. It is sent only
             over HTTPS or to this machine.
         concurrency: How many requests run at once.
-        retries: How often to try again after a rate limit, a server error, a timeout or a malformed reply. The
-            default waits three minutes in all.
+        retries: How often to try again after a rate limit, a server error, a timeout or a malformed reply. The default
+            waits three minutes in all.
         timeout: The seconds to wait for one reply.
         max_tokens: The longest reply, reasoning included. By default 1,024, and 16,384 once that has not sufficed.
+
+    Example:
+        ```python
+        writer = cbt.ChatEndpoint("http://localhost:8000/v1", "my-model")
+        concepts = cbt.propose_concepts(rows, writer=writer)
+        ```
     """
 
     def __init__(

@@ -110,12 +110,25 @@ def propose_concepts(
     Data that has images and no `text_column` gets the concepts of `select_rationales`.
 
     Args:
+        data: Labeled texts or images.
         writer: A `ChatModel` or the Hub name or folder of one, or a `ChatEndpoint`. By default SmolLM2-360M-Instruct.
         scorer: What tries the candidates, as in `score_concepts`.
-        captioner, encoder: For images, as in `select_rationales`.
+        captioner: For images, as in `select_rationales`.
+        encoder: For images, as in `select_rationales`.
         concepts_per_class: The most concepts to keep for a class. By default from 12 for two classes down to 4 for
             eight or more.
+        text_column: The column of texts.
+        image_column: The column of images.
+        label_column: The column of labels.
         seed: The seed of the samples of texts.
+
+    Returns:
+        The concepts, listed under their classes.
+
+    Example:
+        ```python
+        cbt.propose_concepts(rows).save("concepts.yaml")
+        ```
     """
     if holds_images(data, image_column) and text_column not in data.column_names:
         if writer is not None or scorer != "entailment":

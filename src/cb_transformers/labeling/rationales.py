@@ -143,7 +143,17 @@ def select_rationales(
         encoder: The Hub name or folder of the dual encoder that the model will be built on; by default SigLIP base.
         concepts_per_class: The most concepts to keep for a class: 10, or fewer past 60 classes.
         captions_per_class: How many images of a class the captioner describes: 10, or fewer past 100 classes.
+        image_column: The column of images.
+        label_column: The column of labels.
         seed: The seed of the samples of images.
+
+    Returns:
+        The `concepts`, and in `pictures` each image's scored phrases.
+
+    Example:
+        ```python
+        concepts = cbt.select_rationales(images).concepts
+        ```
     """
     for name, value in (("concepts_per_class", concepts_per_class), ("captions_per_class", captions_per_class)):
         if value is not None and value < 1:

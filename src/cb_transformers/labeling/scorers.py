@@ -54,7 +54,14 @@ class CosineScorer(LocalModel):
         model: A sentence-embedding model's Hub name or folder.
         present_at: In place of that scale, the cosine that earns the full score of 1. Lower ones score in proportion,
             and negative ones 0, so 1 gives the plain cosine.
+        batch_size: How many inputs the model reads at once.
+        device: Such as "cpu" or "cuda:1"; by default the best at hand.
         dtype: By default bfloat16 where the device is fast at it, and float32 elsewhere.
+
+    Example:
+        ```python
+        rows = cbt.score_concepts(rows, concepts, scorer=cbt.CosineScorer("intfloat/e5-small-v2"))
+        ```
     """
 
     def __init__(
@@ -203,7 +210,14 @@ class EntailmentScorer(LocalModel, PairScorer):
         max_length: The most tokens of a text to read at once; by default as many as the model can.
         max_windows: Read a longer text in up to this many windows, and take the highest score.
         shortlister: What suggests the pairs to score when the budget does not cover them all.
+        batch_size: How many inputs the model reads at once.
+        device: Such as "cpu" or "cuda:1"; by default the best at hand.
         dtype: By default bfloat16 where the device is fast at it, and float32 elsewhere.
+
+    Example:
+        ```python
+        rows = cbt.score_concepts(rows, concepts, scorer=cbt.EntailmentScorer("facebook/bart-large-mnli"))
+        ```
     """
 
     auto_class = AutoModelForSequenceClassification

@@ -34,6 +34,7 @@ def score_concepts(
     replies alone are scored.
 
     Args:
+        data: Rows of texts or conversations.
         concepts: A `ConceptSet`, or the list or mapping that would build one.
         scorer: "entailment", "cosine", an `EntailmentScorer` or `CosineScorer` with a model of your choice, a
             `ChatModel` or a `ChatEndpoint`.
@@ -41,7 +42,16 @@ def score_concepts(
             stay NaN and add no loss in training. By default 8,000, or 100 a concept if that is more; for cosine, all.
             Concepts get equal shares. Half of a share goes to the texts closest by cosine, which finds the positives
             of a rare concept, and half to texts drawn uniformly.
+        text_column: The column of texts.
         seed: The seed of that draw.
+
+    Returns:
+        The same rows, each with a mapping from concept to score.
+
+    Example:
+        ```python
+        rows = cbt.score_concepts(rows, ["The food was bad.", "The wait was long."])
+        ```
     """
     concepts, scorer = ConceptSet(concepts), as_scorer(scorer)
     if budget is None and isinstance(scorer, PairScorer):

@@ -21,7 +21,13 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Concept:
-    """A concept is addressed by its `name`, scored by its `description` if it has one, and listed under `classes`."""
+    """A concept is addressed by its `name`, scored by its `description` if it has one, and listed under `classes`.
+
+    Example:
+        ```python
+        cbt.Concept("slow", "The wait was long.", classes=("negative",))
+        ```
+    """
 
     name: str
     description: str | None = None
@@ -127,7 +133,8 @@ class ConceptConfig(PreTrainedConfig):
         public = copy.deepcopy(self)
         if self.backbone_name and not is_hub_name(self.backbone_name):
             public.backbone_name, public.backbone_digest = None, folder_digest(self.backbone_name)
-        public.name_or_path = getattr(public, self.backbone_key, public).name_or_path = ""
+        for config in (public, *(getattr(public, key) for key in self.sub_configs)):
+            config.name_or_path = ""
         super(ConceptConfig, public).to_json_file(json_file_path, use_diff)
 
     @property

@@ -116,11 +116,28 @@ class ConceptTaskModel(ConceptPreTrainedModel):
     def encode_intervention(self, intervene: Intervention | None, batch_size: int = 1) -> Tensor:
         """`intervene` as one tensor, which `intervene=` also takes. A compiled `forward` is not traced again for a new
         tensor, as it would be for a new mapping. It is checked here and not again, so no call waits for a GPU. A
-        concept that is removed later stays at 0."""
+        concept that is removed later stays at 0.
+
+        Args:
+            intervene: As in `forward`.
+            batch_size: The number of rows that it is for.
+
+        Returns:
+            A `(batch, 2, concepts)` tensor.
+        """
         return self._rule({} if intervene is None else intervene, batch_size).contiguous()  # type: ignore[union-attr]
 
     def remove_concepts(self, names: str | Iterable[str]) -> None:
-        """Hold these concepts at 0 from now on. The removal is saved with the model."""
+        """Hold these concepts at 0 from now on. The removal is saved with the model.
+
+        Args:
+            names: A concept's name, or several.
+
+        Example:
+            ```python
+            model.remove_concepts("The text is long.")
+            ```
+        """
         kept = self.bottleneck.kept.clone()
         kept[self._concept_indices(names)] = 0
         if not kept.any():
@@ -128,7 +145,11 @@ class ConceptTaskModel(ConceptPreTrainedModel):
         self.bottleneck.kept.copy_(kept)
 
     def restore_concepts(self, names: str | Iterable[str] | None = None) -> None:
-        """Undo the removal of these concepts, or of all."""
+        """Undo the removal of concepts.
+
+        Args:
+            names: A concept's name, or several; by default all.
+        """
         self.bottleneck.kept[self._concept_indices(self.config.concept_names if names is None else names)] = 1
 
     def _concept_indices(self, names: str | Iterable[str]) -> list[int]:

@@ -26,7 +26,8 @@ REMOVED = -1e4
 
 
 class VIRALConfig(ClassifierConfig):
-    """
+    """The image classifier's config.
+
     Args:
         vision_config: The config of the dual encoder's vision tower.
         has_projection: Whether a linear map takes the tower's output into the space of the texts, as in CLIP.

@@ -70,7 +70,15 @@ class ConceptClassifier(ConceptModel):
 
 
 class CBLLMForSequenceClassification(ConceptClassifier, modeling_cbllm_classifier.CBLLMForSequenceClassification):
-    """A text classifier that decides through named concepts and nothing else."""
+    """A text classifier that decides through named concepts and nothing else.
+
+    Example:
+        ```python
+        model = AutoModel.from_pretrained("classifier")
+        inputs = model.processing_class("The soup was cold.", return_tensors="pt")
+        out = model(**inputs, intervene={"The food was bad.": "off"})
+        ```
+    """
 
     config: CBLLMSequenceClassificationConfig
     pipeline_tag = "text-classification"
@@ -97,6 +105,16 @@ class CBLLMForSequenceClassification(ConceptClassifier, modeling_cbllm_classifie
             processing_class: The tokenizer to save with the model; by default the backbone's.
             **kwargs: Fields of the config, such as `problem_type`, `recipe` and `max_windows`. The rest go to the
                 backbone's `from_pretrained`.
+
+        Returns:
+            The model, with a copy of the tokenizer.
+
+        Example:
+            ```python
+            model = cbt.CBLLMForSequenceClassification.from_backbone(
+                "sentence-transformers/all-MiniLM-L6-v2", {"bad": ["It is late."], "good": ["It is tasty."]}
+            )
+            ```
         """
         concepts = ConceptSet(concepts)
         config_kwargs, loader_kwargs = split_keywords(cls, concepts, kwargs)
@@ -115,6 +133,14 @@ class CBLLMForSequenceClassification(ConceptClassifier, modeling_cbllm_classifie
         """Append concepts. They read as absent and have no weight, so no logit changes until training goes on.
 
         Score them with `score_concepts`, and train with a new `CBTrainer`.
+
+        Args:
+            concepts: A `ConceptSet`, or the list or mapping that would build one.
+
+        Example:
+            ```python
+            model.add_concepts(["The parcel was damaged."])
+            ```
         """
         smaller, added = self.cb_bottleneck, ConceptSet(concepts)
         if not isinstance(smaller, ClassifierBottleneck):
@@ -131,7 +157,14 @@ class CBLLMForSequenceClassification(ConceptClassifier, modeling_cbllm_classifie
 
 
 class CBLLMForCausalLM(ConceptModel, modeling_cbllm_causal_lm.CBLLMForCausalLM):
-    """A language model that is steered through named concepts."""
+    """A language model that is steered through named concepts.
+
+    Example:
+        ```python
+        model = AutoModel.from_pretrained("writer")
+        tokens = model.generate(**model.processing_class("Yesterday", return_tensors="pt"), intervene="Sports")
+        ```
+    """
 
     config: CBLLMCausalLMConfig
     pipeline_tag = "text-generation"
@@ -158,6 +191,14 @@ class CBLLMForCausalLM(ConceptModel, modeling_cbllm_causal_lm.CBLLMForCausalLM):
             processing_class: The tokenizer to save with the model; by default the backbone's.
             **kwargs: Fields of the config, such as `exclusive` and `recipe`. The rest go to the backbone's
                 `from_pretrained`.
+
+        Returns:
+            The model, with a copy of the tokenizer.
+
+        Example:
+            ```python
+            model = cbt.CBLLMForCausalLM.from_backbone("distilbert/distilgpt2", ["Sports", "Weather"])
+            ```
         """
         config_kwargs, loader_kwargs = split_keywords(cls, ConceptSet(concepts), kwargs)
         stock = load_backbone(backbone, AutoModelForCausalLM, loader_kwargs)
@@ -204,7 +245,14 @@ class CBLLMForCausalLM(ConceptModel, modeling_cbllm_causal_lm.CBLLMForCausalLM):
 
 
 class VIRALForImageClassification(ConceptClassifier, modeling_viral.VIRALForImageClassification):
-    """An image classifier that decides through a few named concepts and nothing else."""
+    """An image classifier that decides through a few named concepts and nothing else.
+
+    Example:
+        ```python
+        model = AutoModel.from_pretrained("viewer")
+        out = model(**model.processing_class([image], return_tensors="pt"), intervene={"whiskers": "on"})
+        ```
+    """
 
     config: VIRALConfig
     pipeline_tag = "image-classification"
@@ -235,6 +283,16 @@ class VIRALForImageClassification(ConceptClassifier, modeling_viral.VIRALForImag
             concept_embeddings: A `(concepts, width)` tensor to use in place of the text tower's embeddings.
             **kwargs: Fields of the config, such as `concepts_per_image`, `gate_temperature` and `recipe`. The rest go
                 to the backbone's `from_pretrained`.
+
+        Returns:
+            The model, with the image processor.
+
+        Example:
+            ```python
+            model = cbt.VIRALForImageClassification.from_backbone(
+                "google/siglip-base-patch16-224", {"cat": ["whiskers"], "bird": ["a beak"]}
+            )
+            ```
         """
         concepts = ConceptSet(concepts)
         config_kwargs, loader_kwargs = split_keywords(cls, concepts, kwargs)

@@ -21,7 +21,20 @@ METRICS = {
 
 
 def accuracy(predictions: ArrayLike, references: ArrayLike) -> float:
-    """The share of rows that are right. A row is a class's index, or zeros and ones that must all be right."""
+    """The share of rows that are right. A row is a class's index, or zeros and ones that must all be right.
+
+    Args:
+        predictions: Each row's class, or a zero or one for each class.
+        references: The true ones, in the same form.
+
+    Returns:
+        A share from 0 to 1.
+
+    Example:
+        ```python
+        cbt.accuracy([0, 1, 1, 1], [0, 1, 1, 0])  # 0.75
+        ```
+    """
     predicted, truth = _memberships(predictions, references)
     return float((predicted == truth).all(1).mean())
 
@@ -34,7 +47,20 @@ def f1_scores(predictions: ArrayLike, references: ArrayLike) -> NDArray[np.float
 
 
 def macro_f1(predictions: ArrayLike, references: ArrayLike) -> float:
-    """The mean F1 of the classes that are true or predicted in some row."""
+    """The mean F1 of the classes that are true or predicted in some row.
+
+    Args:
+        predictions: Each row's class, or a zero or one for each class.
+        references: The true ones, in the same form.
+
+    Returns:
+        A score from 0 to 1.
+
+    Example:
+        ```python
+        cbt.macro_f1([0, 0, 1, 1], [0, 1, 0, 1])  # 0.5
+        ```
+    """
     return known_mean(f1_scores(predictions, references))
 
 
@@ -54,6 +80,14 @@ def calibration_error(probabilities: ArrayLike, references: ArrayLike) -> float:
     Args:
         probabilities: `(rows, classes)`.
         references: Each row's class, which judges the likeliest one; or zeros and ones, which judge all.
+
+    Returns:
+        A gap from 0 to 1.
+
+    Example:
+        ```python
+        cbt.calibration_error([[0.75, 0.25]], [0])  # 0.25
+        ```
     """
     shares, confidence, right = calibration_bins(probabilities, references)
     return float(shares @ abs(confidence - right))
@@ -83,6 +117,14 @@ def concept_auc(concepts: ArrayLike, concept_labels: ArrayLike, classes: ArrayLi
         concepts: `(rows, concepts)` activations.
         concept_labels: The same shape. Above 0.5 is present, and NaN is not known.
         classes: Each row's class. With them only rows of one class are compared, so knowing the class earns nothing.
+
+    Returns:
+        A share from 0 to 1.
+
+    Example:
+        ```python
+        cbt.concept_auc([[0.9], [0.2]], [[1], [0]])  # 1.0
+        ```
     """
     return known_mean(concept_aucs(concepts, concept_labels, classes))
 
@@ -121,7 +163,16 @@ def compute_metrics(prediction: Any, thresholds: ArrayLike = 0.5) -> dict[str, f
     """A classifier's accuracy, macro F1 and calibration error, as `Trainer(compute_metrics=...)` wants them.
 
     Args:
+        prediction: The Trainer's `EvalPrediction`.
         thresholds: The probabilities above which the labels of a multi-label model apply.
+
+    Returns:
+        The three figures, by name.
+
+    Example:
+        ```python
+        trainer = Trainer(model, args, compute_metrics=cbt.compute_metrics)
+        ```
     """
     logits, labels = prediction.predictions, prediction.label_ids
     logits = np.asarray(logits[0] if isinstance(logits, tuple) else logits).astype(float)
@@ -150,6 +201,14 @@ def concept_consistency(concepts: ArrayLike, embeddings: ArrayLike) -> float:
     Args:
         concepts: `(images, concepts)` activations, or booleans. One above 0 is active.
         embeddings: `(images, width)`.
+
+    Returns:
+        A cosine from -1 to 1.
+
+    Example:
+        ```python
+        cbt.concept_consistency([[1], [1]], [[1, 0], [0, 1]])  # 0.0
+        ```
     """
     active, vectors = np.asarray(concepts) > 0, np.asarray(embeddings).astype(float)
     if active.ndim != 2 or vectors.ndim != 2 or len(active) != len(vectors):
@@ -168,6 +227,14 @@ def concept_agreement(concepts: ArrayLike, concept_labels: ArrayLike) -> float:
     Args:
         concepts: `(images, concepts)` activations, or booleans. One above 0 is active.
         concept_labels: The same shape, in [0, 1]. NaN is left out, and so is an image that has nothing else.
+
+    Returns:
+        A mean from 0 to 1.
+
+    Example:
+        ```python
+        cbt.concept_agreement([[1, 1, 0]], [[1, 0, 0]])  # 0.5
+        ```
     """
     active, labels = np.asarray(concepts) > 0, np.asarray(concept_labels).astype(float)
     if active.ndim != 2 or active.shape != labels.shape:
@@ -181,7 +248,16 @@ def load_metric(name: str, **kwargs: Any) -> Any:
     """The function of that name as an `evaluate.Metric`, whose `predictions` and `references` it takes.
 
     Args:
+        name: That of one of this package's metrics, such as "concept_auc".
         **kwargs: As in `evaluate.load`, such as `keep_in_memory`.
+
+    Returns:
+        The metric.
+
+    Example:
+        ```python
+        cbt.load_metric("accuracy").compute(predictions=[0, 1], references=[0, 0])
+        ```
     """
     if name not in METRICS:
         raise ValueError(f"Unknown metric {name!r}. Choose among {list(METRICS)}.")

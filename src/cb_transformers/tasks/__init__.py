@@ -16,7 +16,17 @@ TASKS: list[type[Task]] = [TextClassificationTask, ImageClassificationTask, Gene
 
 
 def register_task(task: type[Task]) -> None:
-    """Make `train`, `CBTrainer`, `explain` and the other calls work with another kind of model."""
+    """Make `train`, `CBTrainer`, `explain` and the other calls work with another kind of model.
+
+    Args:
+        task: A subclass of `cb_transformers.tasks.base.Task`.
+
+    Example:
+        ```python
+        cbt.register_task(MyTask)
+        model = cbt.train("rows.csv", "out", task=MyTask.name)
+        ```
+    """
     TASKS[:] = [each for each in TASKS if each.model_class is not task.model_class] + [task]
 
 

@@ -29,6 +29,11 @@ class CBTrainingArguments(TrainingArguments):
 
     These defaults differ from `TrainingArguments`': `learning_rate`, `per_device_train_batch_size`,
     `num_train_epochs`, `warmup_steps`, `logging_steps`, `hub_strategy`, `bf16` and `train_sampling_strategy`.
+
+    Example:
+        ```python
+        args = cbt.CBTrainingArguments("out", num_train_epochs=5, class_weights="balanced")
+        ```
     """
 
     learning_rate: float | None = _argument(None, "The backbone's learning rate: by default, one that suits its size.")

@@ -51,12 +51,21 @@ class CBTrainer(Trainer):
     Args:
         model: A model from `from_backbone` or `from_pretrained`.
         args: `CBTrainingArguments`. The trainer keeps a copy in `trainer.args`, with the defaults filled in.
-        train_dataset: A `datasets.Dataset` of texts, chats, `input_ids` or images, with labels and concept labels.
-            Of an `IterableDataset`, the fits read the first 10,000 rows.
+        data_collator: As in `Trainer`; by default one that suits the model.
+        train_dataset: A `datasets.Dataset` of texts, chats, `input_ids` or images, with labels and concept labels. Of
+            an `IterableDataset`, the fits read the first 10,000 rows.
+        eval_dataset: Validation rows, in the form of `train_dataset`.
         processing_class: The tokenizer or image processor; by default the model's. The model takes a copy of a
             tokenizer, as `set_processing_class` describes.
         peft_config: Train with this adapter, such as `LoraConfig(r=16)`. The bottleneck always trains in full.
         **kwargs: The other arguments of `Trainer`. A classifier's `compute_metrics` is by default this package's.
+
+    Example:
+        ```python
+        trainer = cbt.CBTrainer(model, cbt.CBTrainingArguments("out"), train_dataset=rows)
+        trainer.train()
+        trainer.save_model()
+        ```
     """
 
     # Each term is divided by its count over all the batches of an update, as the task loss is.
