@@ -1,38 +1,11 @@
 """Who can reach the app, and what it keeps. Every server here listens on loopback, and no link is opened."""
 
-import os
 import re
-from contextlib import ExitStack
 from pathlib import Path
-from unittest.mock import patch
 
-import httpx
 import pytest
-from gradio import http_server, networking
 
-from cb_transformers.app import launch
 from cb_transformers.app.guard import PASSWORD_VARIABLE, USER
-
-from .. import tiny_vision as vision
-
-
-@pytest.fixture
-def serve(monkeypatch):
-    start_server, tunnels = http_server.start_server, []
-    monkeypatch.setattr(
-        http_server, "start_server", lambda **given: start_server(**given | {"server_name": "127.0.0.1"})
-    )
-    monkeypatch.setattr(networking, "setup_tunnel", lambda **given: tunnels.append(given) or "http://127.0.0.1")
-
-    def serve(host="127.0.0.1", share=False, **variables):
-        os.environ.update(variables)
-        app, url, _ = launch(vision.classifier(), host, None, share, prevent_thread_lock=True, quiet=True)
-        stack.callback(app.get_blocks().close)
-        assert len(tunnels) == share
-        return app, stack.enter_context(httpx.Client(base_url=url, trust_env=False))
-
-    with patch.dict(os.environ), ExitStack() as stack:
-        yield serve
 
 
 def upload(client):
