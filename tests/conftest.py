@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -20,6 +21,13 @@ from . import tiny
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_libraries():
+    """Every `Trainer.train` collects garbage, which takes half a second if it has to walk through the libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +76,13 @@ def pretrained(tmp_path_factory):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def short_calibration(monkeypatch):
+    """Two strengths and samples of a few tokens, for tests that ask nothing of how well a model steers."""
+    monkeypatch.setattr("cb_transformers.fitting.calibration.STRENGTHS", (2.0, 6.0))
+    monkeypatch.setattr("cb_transformers.fitting.sampling.SAMPLE_TOKENS", 6)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import cb_transformers as cbt
 from cb_transformers import concepts
 from cb_transformers.cli import app
 
-from .processes import python
+from .processes import forked
 
 
 def test_every_public_name_resolves():
@@ -20,7 +20,7 @@ def test_every_public_name_resolves():
 
 
 def test_importing_leaves_the_training_libraries_unloaded():
-    loaded = python("-c", "import sys, cb_transformers; print(*sys.modules)").split()
+    loaded = forked("-c", "import sys, cb_transformers; print(*sys.modules)").split()
     assert "cb_transformers.pretrained" in loaded
     assert not {"datasets", "peft", "trl", "evaluate", "transformers.trainer"} & set(loaded)
 

@@ -12,7 +12,7 @@ from transformers import AutoModel
 import cb_transformers as cbt
 from cb_transformers.data.concept_labels import label_sources, read_concept_labels
 
-from .processes import ROOT, python
+from .processes import ROOT, forked
 from .released import FOLDER, interface, outputs
 
 RELEASES = sorted(path.parent for path in FOLDER.glob("*/interface.json"))
@@ -79,7 +79,7 @@ def test_a_folder_runs_its_own_code_without_the_package(tmp_path):
         "batch = model.processing_class(['the ball and rain', 'soup'], padding=True, return_tensors='pt')\n"
         "print(model(**batch).logits.flatten().tolist())"
     )
-    logits = json.loads(python("-c", script, VARIANTS / "classifier-with-code", HF_MODULES_CACHE=str(tmp_path)))
+    logits = json.loads(forked("-c", script, VARIANTS / "classifier-with-code", HF_MODULES_CACHE=str(tmp_path)))
     expected = json.loads((VARIANTS / "outputs.json").read_text())["classifier-with-code"]["plain"]
     assert logits == pytest.approx(expected, abs=1e-3)
 

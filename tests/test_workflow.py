@@ -54,8 +54,8 @@ def test_the_trainers_defaults_give_the_weights_of_train(bert, tmp_path):
     assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
-def test_both_routes_give_the_same_language_model(tmp_path, monkeypatch):
-    monkeypatch.setattr("cb_transformers.fitting.calibration.STRENGTHS", (3.0,))
+@pytest.mark.usefixtures("short_calibration")
+def test_both_routes_give_the_same_language_model(tmp_path):
     llama, data = tiny.save_backbone(tmp_path / "llama", "llama", AutoModelForCausalLM), tiny.topic_data(30)
     data.to_json(tmp_path / "rows.jsonl")
     run("train", tmp_path / "rows.jsonl", "--out", tmp_path / "command", "--task", "generate", "--backbone", llama)

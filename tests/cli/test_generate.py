@@ -54,6 +54,7 @@ def test_generate_and_predict_refuse_what_they_cannot_do(folder):
 
 
 @pytest.mark.parametrize("form", ["messages.jsonl", "messages.csv", "pairs.csv"])
+@pytest.mark.usefixtures("short_calibration")
 def test_chats_train_from_any_table(form, folder, tmp_path):
     table = tiny.chat_data(12).to_pandas().assign(messages=list(tiny.chat_data(12)["messages"]))
     if form == "messages.jsonl":
@@ -67,6 +68,7 @@ def test_chats_train_from_any_table(form, folder, tmp_path):
     assert AutoConfig.from_pretrained(tmp_path / "model").trained_on_chats
 
 
+@pytest.mark.usefixtures("short_calibration")
 def test_a_concepts_file_gives_concepts_that_do_not_exclude_each_other(folder, tmp_path):
     tiny.class_data(24).to_pandas().fillna(0).to_csv(tmp_path / "rows.csv", index=False)
     (tmp_path / "concepts.txt").write_text("\n".join(tiny.CONCEPTS))

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from transformers import AutoModel
 
 from .. import tiny, tiny_vision
-from ..processes import python
+from ..processes import forked
 
 # The hooks that transformers' guides tell a custom model or pipeline to define.
 DOCUMENTED = {"_init_weights", "_tied_weights_keys", "_sanitize_parameters", "_forward"}
@@ -39,7 +39,7 @@ def test_without_the_package_a_model_is_edited_and_saved_again(tmp_path):
         "model.save_pretrained(sys.argv[2])\n"
         "print(AutoModel.from_pretrained(sys.argv[2], trust_remote_code=True).removed_concepts)"
     )
-    printed = python("-c", script, tmp_path / "first", tmp_path / "second", HF_MODULES_CACHE=str(tmp_path / "code"))
+    printed = forked("-c", script, tmp_path / "first", tmp_path / "second", HF_MODULES_CACHE=str(tmp_path / "code"))
     assert json.loads(printed.replace("'", '"')) == ["sky"]
     model.remove_concepts("sky")
     again = AutoModel.from_pretrained(tmp_path / "second")

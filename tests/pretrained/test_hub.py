@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from ..mock_hub import mock_hub
-from ..processes import python
+from ..processes import forked
 
 REPOS = ["team/classifier", "team/writer", "team/trained", "team/images", "team/qlora", "team/qlora-classifier"]
 
@@ -99,7 +99,7 @@ WITHOUT_PACKAGE = "import sys\nsys.modules['cb_transformers'] = None\noptions = 
 
 
 def on_hub(hub, home, script, *arguments):
-    output = python(
+    output = forked(
         "-c",
         DESCRIBE + script,
         *arguments,

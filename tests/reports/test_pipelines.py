@@ -9,7 +9,7 @@ import cb_transformers as cbt
 
 from .. import tiny
 from .. import tiny_vision as vision
-from ..processes import python
+from ..processes import forked
 
 CASES = {
     "text-classification": (tiny.classifier, tiny.TEXTS, tiny.batch, {"sky": 9}),
@@ -89,7 +89,7 @@ def test_the_stock_text_pipeline_intervenes_with_remote_code_alone(tmp_path):
         "pipe = transformers.pipeline('text-classification', sys.argv[1], trust_remote_code=True);"
         "print(json.dumps(pipe('soup', intervene={'sky': 9})))"
     )
-    found = json.loads(python("-c", script, tmp_path / "model", HF_HOME=str(tmp_path)))
+    found = json.loads(forked("-c", script, tmp_path / "model", HF_HOME=str(tmp_path)))
     changed = model(**tiny.batch(model, ["soup"]), intervene={"sky": 9}).logits.softmax(-1).max().item()
     assert best_scores(found) == pytest.approx([changed])
 

@@ -12,7 +12,7 @@ from transformers import AutoModel, pipeline
 import cb_transformers as cbt
 
 from .. import tiny
-from ..processes import python
+from ..processes import forked
 
 DESCRIBE = """
 def describe(model):
@@ -65,7 +65,7 @@ def saved(tmp_path_factory):
         trainer.args.save_adapter = False
         trainer.save_model(str(root / f"{case}-merged"))
         expected[case] = scope["describe"](trainer.model)
-    return root, expected, json.loads(python("-c", DESCRIBE + LOAD, *CASES, cwd=root).splitlines()[-1])
+    return root, expected, json.loads(forked("-c", DESCRIBE + LOAD, *CASES, cwd=root).splitlines()[-1])
 
 
 @pytest.mark.parametrize("way", ["AutoModel", "PeftModel", "merged"])
