@@ -118,6 +118,7 @@ def test_accumulated_gradients_give_the_update_of_one_large_batch(kind, rows, tm
 
 @kinds
 @adapters
+@pytest.mark.usefixtures("short_calibration")
 def test_a_resumed_run_ends_with_the_same_weights(kind, lora, tmp_path):
     settings = {"max_steps": 8, "save_strategy": "steps", "save_steps": 3}
     settings["calibration_samples"] = 4 * (kind == "language_model")
@@ -125,6 +126,38 @@ def test_a_resumed_run_ends_with_the_same_weights(kind, lora, tmp_path):
     resumed = trainer_for(kind, tmp_path, lora, **settings)
     resumed.train(str(tmp_path / "checkpoint-3"))
     assert_close(resumed.model.state_dict(), whole.model.state_dict())
+
+
+def test_batches_by_length_differ_by_epoch_and_resume_in_mid_epoch(tmp_path):
+    def run(checkpoint=None):
+        settings = {"per_device_train_batch_size": 2, "save_strategy": "steps", "save_steps": 11}
+        trainer = trainer_for("classifier", tmp_path, data=tiny.class_data(16), num_train_epochs=2, **settings)
+        batches, step = [], trainer.training_step
+
+        def recorded(model, inputs, *args):
+            batches.append(inputs["input_ids"].tolist())
+            return step(model, inputs, *args)
+
+        trainer.training_step = recorded
+        trainer.train(checkpoint)
+        return batches, trainer.model.state_dict()
+
+    batches, weights = run()
+    widths = [len(batch[0]) for batch in batches]
+    assert all(widths[step] >= widths[step + 1] for step in range(0, 16, 2))  # two batches are sorted together
+    assert batches[:8] != batches[8:]
+    later_batches, resumed = run(str(tmp_path / "checkpoint-11"))
+    assert later_batches == batches[11:]
+    assert_close(resumed, weights)
+
+
+def test_predictions_keep_the_order_of_the_rows_though_training_groups_them(tmp_path):
+    trainer, data = trainer_for("classifier", tmp_path, per_device_eval_batch_size=4), tiny.class_data(30, seed=2)
+    model = tiny.scrambled(trainer.model).eval()
+    assert trainer.args.train_sampling_strategy == "group_by_length"
+    output = trainer.predict(data)
+    assert_close(torch.tensor(output.predictions), model(**tiny.batch(model, list(data["text"]))).logits)
+    assert [tiny.LABELS[index] for index in output.label_ids] == list(data["label"])
 
 
 @adapters
