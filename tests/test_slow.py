@@ -23,7 +23,7 @@ def test_the_demo_runs_outside_the_checkout_from_a_wheel_and_from_a_git_url(tmp_
     run("git", "clone", "--quiet", ROOT, checkout)
     run("make", "--silent", ".venv/.package", f"PYTHON={sys.executable}", cwd=checkout)
     pip = checkout / ".venv/bin/pip"
-    assert not re.search("^(bitsandbytes|trl|evaluate|gradio|scikit-learn)==", run(pip, "freeze"), re.MULTILINE)
+    assert not re.search("^(bitsandbytes|evaluate|gradio|onnx)==", run(pip, "freeze"), re.MULTILINE)
     run(pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", elsewhere, checkout)
     shutil.rmtree(checkout / "src")
 
