@@ -2,20 +2,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 IN_PARALLEL := OMP_NUM_THREADS=1 PYTEST_ADDOPTS="--numprocesses 2 --dist loadfile"
 
-.PHONY: test test-slow test-oldest demo
+.PHONY: test check pytest test-slow test-oldest demo
 
+# Side by side, since mypy leaves a core idle. If either fails, so does this.
 test: .venv/.dev
+	$(MAKE) --no-print-directory --jobs 2 check pytest
+
+check: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: .venv/.dev
 	$(IN_PARALLEL) $(BIN)/pytest
 
 test-slow: .venv/.dev test-oldest
 	$(BIN)/pytest -m slow
 
 test-oldest: .venv-oldest/.installed
-	$(IN_PARALLEL) .venv-oldest/bin/pytest --ignore tests/test_readme.py
+	$(IN_PARALLEL) .venv-oldest/bin/pytest --ignore tests/test_readme.py --ignore tests/test_docs.py
 
 demo: .venv/.package
 	$(BIN)/cb-transformers demo

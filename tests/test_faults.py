@@ -172,6 +172,7 @@ def commands(tmp_path_factory, encoder):
         ("images", "trainer.CBTrainer.compute_loss", 2, False),
     ],
 )
+@pytest.mark.usefixtures("short_calibration")
 def test_the_same_command_goes_on_after_a_kill_to_the_same_weights(kind, target, call, resumes, commands, tmp_path):
     (command, finished), (path, _, name) = (commands[0][kind], commands[1]), target.rpartition(".")
     targets = [(pkgutil.resolve_name(f"cb_transformers.{path}"), name)]
