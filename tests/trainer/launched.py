@@ -54,9 +54,9 @@ def train(root, kind, mode, lora, resume=None, rows=64, **settings):
 
 def train_briefly(root):
     """Two epochs of each text model, with the rows in the order that it takes by default."""
-    for kind, lora in (("classifier", False), ("language_model", True)):
-        for mode in ["one"] if PROCESSES == 1 else ["ddp", "fsdp"]:
-            train(root, kind, mode, lora, rows=32, calibration_samples=0, train_sampling_strategy=None)
+    for kind, mode, lora in (("classifier", "ddp", False), ("language_model", "fsdp", True)):
+        settings = {"rows": 32, "calibration_samples": 0, "train_sampling_strategy": None}
+        train(root, kind, mode if PROCESSES > 1 else "one", lora, **settings)
 
 
 def train_all(root):

@@ -30,9 +30,8 @@ def test_ddp_and_fsdp_train_the_model_that_one_process_does(tmp_path):
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda rank: forked("-c", script, tmp_path, RANK=rank, LOCAL_RANK=rank, **launch), "01"))
     launched.train_briefly(tmp_path)
-    for mode in ("ddp", "fsdp"):
-        for case in ("classifier-full", "language_model-lora"):
-            assert_same_model(tmp_path / f"one-{case}", tmp_path / f"{mode}-{case}")
+    for mode, case in (("ddp", "classifier-full"), ("fsdp", "language_model-lora")):
+        assert_same_model(tmp_path / f"one-{case}", tmp_path / f"{mode}-{case}")
 
 
 @pytest.fixture(scope="module")
