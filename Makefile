@@ -13,6 +13,7 @@ check: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --strict
 
 pytest: .venv/.dev
 	$(IN_PARALLEL) $(BIN)/pytest
@@ -21,7 +22,7 @@ test-slow: .venv/.dev test-oldest
 	$(BIN)/pytest -m slow
 
 test-oldest: .venv-oldest/.installed
-	$(IN_PARALLEL) .venv-oldest/bin/pytest --ignore tests/test_readme.py --ignore tests/test_docs.py
+	$(IN_PARALLEL) .venv-oldest/bin/pytest --ignore tests/test_docs.py
 
 demo: .venv/.package
 	$(BIN)/cb-transformers demo
