@@ -22,6 +22,13 @@ torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
 settings.load_profile("seeded")
 
+LONGEST_FILES = {"test_docs.py", "test_slow.py", "test_trainer.py", "test_distributed.py"}
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that neither process is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
 
 @pytest.fixture(autouse=True, scope="module")
 def frozen_libraries():

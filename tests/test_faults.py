@@ -162,14 +162,14 @@ def commands(tmp_path_factory, encoder):
     [
         ("classifier", "labeling.scorers.EntailmentScorer._score_batch", 3, False),
         ("classifier", "trainer.CBTrainer.compute_loss", 8, True),
-        ("classifier", "trainer.CBTrainer._save_rng_state", 2, True),
-        ("classifier", "fitting.sparse_head.solve_elastic_net", 1, True),
-        ("language", "trainer.CBTrainer._save_rng_state", 1, True),
-        ("language", "trainer.CBTrainer.compute_loss", 8, True),
+        pytest.param("classifier", "trainer.CBTrainer._save_rng_state", 2, True, marks=pytest.mark.slow),
+        pytest.param("classifier", "fitting.sparse_head.solve_elastic_net", 1, True, marks=pytest.mark.slow),
+        pytest.param("language", "trainer.CBTrainer._save_rng_state", 1, True, marks=pytest.mark.slow),
+        pytest.param("language", "trainer.CBTrainer.compute_loss", 8, True, marks=pytest.mark.slow),
         ("language", "fitting.calibration.try_strengths", 2, True),
-        ("language", "trainer.merged", 1, True),
-        ("images", "labeling.captions.Captioner._describe", 2, False),
-        ("images", "trainer.CBTrainer.compute_loss", 2, False),
+        pytest.param("language", "trainer.merged", 1, True, marks=pytest.mark.slow),
+        pytest.param("images", "labeling.captions.Captioner._describe", 2, False, marks=pytest.mark.slow),
+        pytest.param("images", "trainer.CBTrainer.compute_loss", 2, False, marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.usefixtures("short_calibration")

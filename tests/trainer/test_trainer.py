@@ -43,8 +43,15 @@ def test_a_classifier_learns_its_classes_and_its_concepts_with_the_default_rates
     assert model.config.id2label[flipped.logits.argmax().item()] == "outdoors"
 
 
-@adapters
-@pytest.mark.parametrize("exclusive", [True, False])
+@pytest.mark.parametrize(
+    ("lora", "exclusive"),
+    [
+        pytest.param(LoraConfig(r=4), True, id="lora-exclusive"),
+        pytest.param(None, False, id="full-independent"),
+        pytest.param(LoraConfig(r=4), False, id="lora-independent", marks=pytest.mark.slow),
+        pytest.param(None, True, id="full-exclusive", marks=pytest.mark.slow),
+    ],
+)
 def test_a_language_model_learns_to_be_steered_with_the_default_rates(pretrained, lora, exclusive, tmp_path):
     model = cbt.CBLLMForCausalLM.from_backbone(pretrained, tiny.CONCEPTS, exclusive=exclusive)
     args = tiny.arguments(tmp_path, calibration_samples=16)
