@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-IN_PARALLEL := OMP_NUM_THREADS=1 PYTEST_ADDOPTS="--numprocesses 2 --dist loadfile"
+IN_PARALLEL := OMP_NUM_THREADS=1 PYTEST_ADDOPTS="--numprocesses 2 --dist loadfile --no-loadscope-reorder"
 
 .PHONY: test check pytest test-slow test-oldest demo
 
@@ -18,8 +18,10 @@ check: .venv/.dev
 pytest: .venv/.dev
 	$(IN_PARALLEL) $(BIN)/pytest
 
+# The distributed tests start two processes of their own.
 test-slow: .venv/.dev test-oldest
-	$(BIN)/pytest -m slow
+	$(IN_PARALLEL) $(BIN)/pytest -m slow --ignore tests/trainer/test_distributed.py
+	$(BIN)/pytest -m slow tests/trainer/test_distributed.py
 
 test-oldest: .venv-oldest/.installed
 	$(IN_PARALLEL) .venv-oldest/bin/pytest --ignore tests/test_docs.py
