@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .common import TRAIN_ROWS, print_table
 from .image_sets import SUBSETS
+from .reason_sets import SETS, load_rows, written_concepts
 from .text_sets import load_set
 
 # The same rows, schedule and number format as the command uses.
@@ -61,18 +62,24 @@ def measure(scratch: str, *arguments: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder per data set")
-    parser.add_argument("--set", default="sst2", help=f"a set of texts, or one of {SUBSETS}")
+    parser.add_argument("--set", default="sst2", help=f"texts, with written concepts for {SETS}; or one of {SUBSETS}")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
+        flags = ["--out", f"{scratch}/model", "--device", "cpu"]
         if options.set in SUBSETS:
             data = str(options.data / options.set / "train")
             runs = {"embedding once": measure(scratch, "-c", EMBED, data)}
         else:
-            load_set(options.data, options.set, "train", TRAIN_ROWS).to_json(data := f"{scratch}/train.jsonl")
+            if options.set in SETS:
+                rows = load_rows(options.data, options.set, "train").select_columns(["text", "label"])
+                written_concepts(options.set).save(f"{scratch}/concepts.yaml")
+                flags += ["--concepts", f"{scratch}/concepts.yaml"]
+            else:
+                rows = load_set(options.data, options.set, "train", TRAIN_ROWS)
+            rows.to_json(data := f"{scratch}/train.jsonl")
             runs = {"plain": measure(scratch, "-c", PLAIN, data, scratch)}
         [(baseline, _)] = runs.values()
-        command = ("-m", "cb_transformers", "train", data, "--out", f"{scratch}/model", "--device", "cpu")
-        runs["ours"] = measure(scratch, *command)
+        runs["ours"] = measure(scratch, "-m", "cb_transformers", "train", data, *flags)
     rows = [
         [name, f"{seconds:.0f}", f"{seconds / baseline:.2f}", f"{peak:.2f}"] for name, (seconds, peak) in runs.items()
     ]

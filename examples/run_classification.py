@@ -18,7 +18,7 @@ class ModelArguments:
     model_name_or_path: str = field(metadata={"help": "The backbone's Hub name or folder."})
     concepts_file: str = field(metadata={"help": "A concept per line, or JSON or YAML."})
     scorer: str = field(default="entailment", metadata={"choices": ["entailment", "cosine"]})
-    budget: int | None = field(default=None, metadata={"help": "The most text-concept pairs to score."})
+    budget: int | None = field(default=None, metadata={"help": "The most clause-concept pairs to score."})
     lora_rank: int = field(default=0, metadata={"help": "Train with LoRA of this rank; 0 trains all weights."})
 
 
@@ -30,7 +30,7 @@ def main() -> None:
     concepts = cbt.ConceptSet.load(model_args.concepts_file)
     train, validation, labels = data_args.load(args.text_column, args.label_column, concepts.names)
     model = cbt.CBLLMForSequenceClassification.from_backbone(model_args.model_name_or_path, concepts, labels)
-    train = cbt.score_concepts(
+    train = cbt.score_clauses(
         train, concepts, scorer=model_args.scorer, budget=model_args.budget, text_column=args.text_column
     )
 

@@ -16,6 +16,7 @@ from .data.loading import load_table as load_table
 from .data.table import TableFormat as TableFormat
 from .labeling.captions import Captioner as Captioner
 from .labeling.chat import ChatModel as ChatModel
+from .labeling.clause_scoring import score_clauses as score_clauses
 from .labeling.embeddings import embed_pictures as embed_pictures
 from .labeling.endpoint import ChatEndpoint as ChatEndpoint
 from .labeling.proposing import propose_concepts as propose_concepts

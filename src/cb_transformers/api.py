@@ -102,6 +102,7 @@ def predict(
     top: int | None = 5,
     words: bool = False,
     flip: bool = False,
+    named_only: bool | None = None,
     id_column: str | None = None,
     **table: Any,
 ) -> Iterator[Prediction]:
@@ -114,6 +115,7 @@ def predict(
         top: The most concepts to list.
         words: Whether to find the words that raised each concept, which is slow.
         flip: Whether to find the fewest changes that lead to another answer.
+        named_only: Whether to give no label where the concepts did not decide; by default as the model was trained.
         id_column: The column that identifies a row, in place of its text.
         **table: The fields of `TableFormat`, such as `text_column` and `sheet`.
 
@@ -129,7 +131,7 @@ def predict(
     """
     task = task_of(model, "predict")
     task.model.encode_intervention(intervene)  # refuses a bad one before any row is read
-    settings = {"top": top, "words": words, "flip": flip, "id_column": id_column}
+    settings = {"top": top, "words": words, "flip": flip, "named_only": named_only, "id_column": id_column}
     return task.predict(data, TableFormat(**table), intervene, **settings)
 
 
@@ -143,6 +145,7 @@ def explain(
     label: str | int | None = None,
     against: str | int | None = None,
     words: bool | None = None,
+    named_only: bool | None = None,
     prompt: Prompt | None = None,
     **template_kwargs: Any,
 ) -> Any:
@@ -161,6 +164,7 @@ def explain(
         against: Classifiers: explain why `label` and not this class, by the difference of their logits.
         words: Text classifier: whether to find the words that raised each concept, which takes twelve backward passes
             for each. By default, only for a single text.
+        named_only: Classifiers: whether to give no label where the concepts did not decide; by default as trained.
         prompt: Language model: what came before each text. It is read, but not explained.
         **template_kwargs: Language model: the chat template's keywords, as `stream` was given them.
 
@@ -176,7 +180,7 @@ def explain(
     known = task.template_keywords(template_kwargs)
     if unknown := [name for name in template_kwargs if name not in known]:
         raise TypeError(f"`{unknown[0]}` is no argument of `explain`, and no chat template of this model reads it.")
-    settings = {"label": label, "against": against, "words": words, "prompt": prompt}
+    settings = {"label": label, "against": against, "words": words, "named_only": named_only, "prompt": prompt}
     return task.explain(inputs, intervene, top, **settings, **template_kwargs)
 
 
@@ -317,7 +321,7 @@ def fit_head(
         penalty: A higher one keeps fewer weights.
         concepts_per_class: The most concepts, for or against, on which a class's logit may depend.
         class_weights: "balanced", or a weight by class name.
-        eval_data: The rows on which to choose a multi-label model's thresholds; by default `data`.
+        eval_data: The rows on which to choose the margin of a named decision, and any thresholds; by default `data`.
         text_column: The column of texts.
         image_column: The column of images.
         label_column: The column of labels.
@@ -374,8 +378,8 @@ def export_onnx(model: ConceptClassifier, path: str | os.PathLike) -> None:
     """Write a classifier as an ONNX graph, for any batch size and any length of text.
 
     Its inputs are `input_ids` and `attention_mask`, or `pixel_values`; and `intervene`, of the shape
-    `(batch, concepts)`, with NaN for "leave alone". Its outputs are `logits` and `concepts`. The names of the concepts
-    and of the labels are in its metadata, as JSON.
+    `(batch, concepts)`, with NaN for "leave alone". Its outputs are `logits`, `concepts`, `named` and, as in
+    `forward`, `evidence_tokens`. The names of the concepts and of the labels are in its metadata, as JSON.
 
     Args:
         model: A text or image classifier in float32.

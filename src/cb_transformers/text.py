@@ -26,3 +26,7 @@ def fold(name: str) -> str:
 
 def letter_words(text: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * int(count != 1)}"

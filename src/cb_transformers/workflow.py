@@ -72,13 +72,14 @@ def train(
         set_seed(settings.seed)
         trainer = CBTrainer(setup.build(concepts), args, None, rows, validation, peft_config=setup.peft_config)
         _train_resuming(trainer, out, setup.saves_checkpoints)
+        on_reasons = trainer.recipe.task.check_reasons(rows, validation)
         trainer.save_model(str(out))
         _save_concepts(concepts, out / "concepts.yaml", proposed=setup.listed is None)
 
         del trainer, setup
         model = load_model(out, settings.device)
         if on_summary is not None:
-            on_summary("\n".join(task_of(model, "train").summary(validation, settings.seed)))
+            on_summary("\n".join([*task_of(model, "train").summary(validation, settings.seed), *on_reasons]))
     logger.info(f"Saved the model in {out}.")
     return model
 

@@ -1,7 +1,6 @@
 """Small archives in the layouts of CUB, AwA2 and SUN Attributes."""
 
 import shutil
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -110,12 +109,6 @@ def test_sun_finds_its_second_archive_and_keeps_each_images_labels(sun):
     np.testing.assert_allclose(labels(archive, "test"), [[row / 10, 1] for row in rows])
     np.testing.assert_allclose(archive.class_attributes, [[0.2, 1], [0.7, 1]])
     assert len(ImageColumn(test).digests()) == 2
-
-
-def test_without_scipy_sun_names_the_extra(sun, monkeypatch):
-    monkeypatch.setitem(sys.modules, "scipy.io", None)
-    with pytest.raises(ImportError, match=r"cb-transformers\[archives\]"):
-        cbt.load_archive(sun)
 
 
 def test_an_incomplete_archive_says_what_is_wrong(cub, awa, tmp_path):

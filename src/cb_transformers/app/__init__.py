@@ -100,12 +100,13 @@ def _classifier_page(task: Any, make_input: Callable[[], Any], noun: str) -> Non
 
     def start(given: Any) -> tuple[Any, ...]:
         html, explanation = show(given, {})
-        if explanation is None or not explanation.concepts:
+        if explanation is None:
             return html, {}, {}, gr.skip(), gr.skip()
-        first = explanation.concepts[0]
         # Of all concepts, and not only of those that count for the answer.
         read = dict(zip(names, task.read_one(given).concepts[0].tolist(), strict=True))
-        return html, {}, read, names.index(first.name), round(first.activation, 2)
+        kept = (names[index] for _, index in _choices(model))
+        first = explanation.concepts[0].name if explanation.concepts else max(kept, key=read.__getitem__)
+        return html, {}, read, names.index(first), round(read[first], 2)
 
     def choose(index: int, intervene: dict[str, float], read: dict[str, float]) -> float:
         return round((read | intervene).get(names[index], 0), 2)

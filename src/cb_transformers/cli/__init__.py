@@ -78,6 +78,9 @@ def predict(
     words: Annotated[
         bool | None, flag("Find the words that raised each concept, which is slow. By default for --text.")
     ] = None,
+    named_only: Annotated[
+        bool | None, flag("Give no label where the concepts did not decide. By default as in training.")
+    ] = None,
     id_column: Annotated[str | None, flag("A column to copy into the results, as `id`.", panel="Data")] = None,
     device: Device = None,
     **table: Any,
@@ -98,6 +101,7 @@ def predict(
         top=top,
         words=is_single if words is None else words,
         flip=as_json or is_single or html is not None,
+        named_only=named_only,
         id_column=id_column,
         **table,
     )

@@ -84,7 +84,10 @@ def plain_errors(flags: Collection[str]) -> Iterator[None]:
 
 
 def write_json(predictions: Predictions) -> None:
-    nothing: dict[str, Any] = dict.fromkeys(["label", "score", "logit", "bias", "remainder"]) | {"concepts": []}
+    nothing: dict[str, Any] = dict.fromkeys(["label", "score", "logit", "bias", "remainder"]) | {
+        "concepts": [],
+        "named": False,
+    }
     for key, decision in predictions:
         key = {name: value for name, value in key.items() if name != "text"}
         print(json.dumps(key | (decision.to_dict() if decision else nothing)))
@@ -94,12 +97,15 @@ def write_csv(predictions: Predictions) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for row, (key, decision) in enumerate(predictions):
         if not row:
-            writer.writerow([*key, "label", "score", "concepts", "truncated"])
-        cells = ["", "", "", ""]
+            writer.writerow([*key, "label", "score", "concepts", "truncated", "named", "evidence"])
+        cells = [""] * 6
         if decision:
             label = decision.label if decision.labels is None else "; ".join(decision.labels)
+            score = "" if decision.score is None else f"{decision.score:.4f}"
             reasons = "; ".join(f"{each.name} ({each.contribution:+.2f})" for each in decision.concepts)
-            cells = [label, f"{decision.score:.4f}", reasons, "yes" if decision.truncated else "no"]
+            evidence = decision.concepts[0].evidence if decision.concepts else None
+            answers = ("yes" if each else "no" for each in (decision.truncated, decision.named))
+            cells = [label or "", score, reasons, *answers, evidence.text if evidence else ""]
         writer.writerow(map(cell, [*key.values(), *cells]))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from datasets import ClassLabel, DatasetDict
 from numpy.typing import NDArray
+from scipy.io import loadmat
 
 from ..modeling.configuration_concepts import Concept
 from .concept_labels import with_concept_labels
@@ -154,10 +155,6 @@ def _read_awa(root: Path, source: Path, seed: int) -> AttributeArchive:
 
 def sun_tables(root: Path) -> tuple[list[Concept], list[str], NDArray[np.float64]]:
     """The attributes, the images' paths, and the share of annotators who saw each attribute in each image."""
-    try:
-        from scipy.io import loadmat
-    except ImportError as error:
-        raise ImportError("SUN Attributes needs SciPy: pip install 'cb-transformers[archives]'") from error
 
     def read(name: str, variable: str) -> Any:
         with open(root / f"{name}.mat", "rb") as file:

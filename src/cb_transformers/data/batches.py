@@ -35,7 +35,7 @@ class Collator:
     def __call__(self, rows: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
         columns = {name: [torch.as_tensor(row[name]) for row in rows] for name in rows[0]}
         columns.setdefault("attention_mask", [torch.ones_like(ids) for ids in columns["input_ids"]])
-        padding = {"input_ids": self.pad_token_id, "labels": -100}
+        padding = {"input_ids": self.pad_token_id, "labels": -100, "clause_scores": math.nan}
         batch = {
             name: pad_sequence(values, batch_first=True, padding_value=padding.get(name, 0))
             if values[0].ndim

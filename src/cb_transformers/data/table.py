@@ -20,7 +20,7 @@ Needs = Sequence[Sequence[str]]
 
 
 def option(help: str, default: Any = None, *, group: str, least: float | None = None, **command_line: Any) -> Any:
-    """A field that is a keyword in Python and a argument on the command line, which may want another `type` for it."""
+    """A field that is a keyword in Python and a flag on the command line, which may want another `type` for it."""
     return field(default=default, metadata={"help": help, "group": group, "least": least, **command_line})
 
 

@@ -73,7 +73,8 @@ def encode_texts(
 
 def special_frame(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """How many special tokens the tokenizer puts before a text, and how many after."""
-    special = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+    with TRUNCATING:
+        special = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
     return [special.index(0), special[::-1].index(0)]
 
 
@@ -126,3 +127,19 @@ def covering_tokens(
         through = plain_tokens(tokenizer, text[:end])
         last = min(shared_length(ids, through) + 1, len(through), len(ids))
         yield range(shared_length(ids, plain_tokens(tokenizer, text[:start])), last)
+
+
+def placed_tokens(
+    tokenizer: PreTrainedTokenizerBase, text: str, spans: Sequence[tuple[int, int]], length: int
+) -> list[range]:
+    """For each span, the places of its tokens among the `length` that `encode_texts` gave. Those cut off are none."""
+    if not spans:
+        return []
+    before, after = special_frame(tokenizer)
+    shift = before
+    if tokenizer.truncation_side == "left":
+        shift = length - after - len(plain_tokens(tokenizer, text))
+    return [
+        range(max(before, tokens.start + shift), min(length - after, tokens.stop + shift))
+        for tokens in covering_tokens(tokenizer, text, spans)
+    ]

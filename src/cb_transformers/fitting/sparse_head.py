@@ -25,14 +25,20 @@ FEWEST_EXAMPLES = 3
 
 @torch.no_grad()
 def fit_sparse_head(
-    head: nn.Linear, concepts: Tensor, labels: Tensor, weights: Tensor | None, penalty: float, limit: int | None
+    head: nn.Linear,
+    concepts: Tensor,
+    labels: Tensor,
+    weights: Tensor | None,
+    penalty: float,
+    limit: int | None,
+    signs: Tensor | None = None,
 ) -> None:
     """Fit `head` in place, with at most `limit` weights for each class."""
     problem = (concepts.cpu(), labels, (head.weight.cpu(), head.bias.cpu()), penalty)
     if limit is None:
-        weight, bias = solve_elastic_net(*problem, weights=weights)
+        weight, bias = solve_elastic_net(*problem, weights=weights, signs=signs)
     else:
-        weight, bias = solve_with_limits(*problem, [limit], weights)[limit]
+        weight, bias = solve_with_limits(*problem, [limit], weights, signs)[limit]
     head.weight.copy_(weight.float())
     head.bias.copy_(bias.float())
     if not weight.any():
@@ -40,6 +46,16 @@ def fit_sparse_head(
             f"With a penalty of {penalty:g} the head has no weight left, and gives every row the same answer. "
             "The concepts do not tell the classes apart, or the penalty is too high."
         )
+
+
+def plain_signs(concepts: Tensor, members: Tensor, rivals: bool) -> Tensor:
+    """`(classes, concepts)`: 1 where a concept is present more often in a class than outside it, and -1 where less.
+
+    Among more than two `rivals` that is 0, so that a class wins by what was found, and not by what the others lack.
+    """
+    present, members = (concepts.cpu() > 0).double(), members.double()
+    signs = (members.T @ present * len(present) - members.sum(0).outer(present.sum(0))).sign()
+    return signs.clamp(min=0) if rivals and members.shape[1] > 2 else signs
 
 
 def solve_elastic_net(
@@ -50,6 +66,7 @@ def solve_elastic_net(
     *,
     weights: Tensor | None = None,
     support: Tensor | None = None,
+    signs: Tensor | None = None,
     tolerance: float = 1e-6,
     max_steps: int = 20_000,
 ) -> tuple[Tensor, Tensor]:
@@ -63,6 +80,7 @@ def solve_elastic_net(
         start: The `(classes, concepts)` weight and the bias to start from. The bias is not penalized.
         weights: What to multiply the loss of each entry of `labels` by.
         support: `(classes, concepts)`: the weights that may be other than 0.
+        signs: `(classes, concepts)`: the sign that each weight has, unless it is 0.
         tolerance: Stop once no coordinate's proximal gradient is larger.
     """
     # Centering and scaling the features only changes coordinates, and makes one step size suit them all.
@@ -91,6 +109,8 @@ def solve_elastic_net(
         while True:
             moved = ahead * curvature - gradient
             tried = moved.sign() * (moved.abs() - l1).clamp(min=0) / (curvature + l2)
+            if signs is not None:
+                tried[:, :-1] *= tried[:, :-1] * signs > 0
             step = tried - ahead
             change = _logits(design, step)
             logits_tried = logits_ahead + change
@@ -118,6 +138,7 @@ def solve_with_limits(
     penalty: float,
     limits: Sequence[int],
     weights: Tensor | None = None,
+    signs: Tensor | None = None,
 ) -> dict[int, tuple[Tensor, Tensor]]:
     """For each of `limits`, the same fit with at most that many weights for each class.
 
@@ -126,15 +147,17 @@ def solve_with_limits(
     """
     if not limits:
         return {}
-    weight, bias = solve_elastic_net(features, labels, start, penalty, weights=weights)
+    solve = partial(solve_elastic_net, features, labels, penalty=penalty, weights=weights, signs=signs)
+    weight, bias = solve(start)
     heads = {limit: (weight, bias) for limit in limits if (weight.count_nonzero(1) <= limit).all()}
     errors, precise = _errors(labels, weights, len(weight)), features.double()
     centered = precise - precise.mean(0)
     support, weight = torch.zeros_like(weight, dtype=torch.bool), torch.zeros_like(weight)
-    solve = partial(solve_elastic_net, features, labels, penalty=penalty, weights=weights, support=support)
+    solve = partial(solve, support=support)
     for size in range(1, max(set(limits) - set(heads), default=0) + 1):
         weight, bias = solve((weight, bias), tolerance=1e-4)
-        slopes = (errors(weight @ precise.T + bias[:, None]) @ centered).abs() - penalty * L1_SHARE
+        slopes = errors(weight @ precise.T + bias[:, None]) @ centered
+        slopes = (slopes.abs() if signs is None else -slopes * signs) - penalty * L1_SHARE
         gains = slopes / centered.std(0, correction=0).clamp(min=1e-6)
         support.scatter_(1, gains.masked_fill(support, -math.inf).argmax(1, keepdim=True), True)
         if size in limits:

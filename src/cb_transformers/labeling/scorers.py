@@ -39,6 +39,9 @@ NEAR_ZERO = 0.1
 PRESENT_AT = 0.5
 MANY_TEXTS = 1000
 
+QUICK_SCORER = "MoritzLaurer/deberta-v3-xsmall-zeroshot-v1.1-all-33"
+STRONG_SCORER = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
+
 QUESTION = "Text: {text}\n\nStatement: {description}\n\nDoes the text support the statement? Answer yes or no."
 CHAT_TEXT_CHARACTERS = 4000
 
@@ -224,7 +227,7 @@ class EntailmentScorer(LocalModel, PairScorer):
 
     def __init__(
         self,
-        model: str | os.PathLike = "MoritzLaurer/deberta-v3-xsmall-zeroshot-v1.1-all-33",
+        model: str | os.PathLike = QUICK_SCORER,
         *,
         max_length: int | None = None,
         max_windows: int = 1,

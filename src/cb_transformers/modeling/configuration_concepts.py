@@ -16,7 +16,7 @@ from transformers.configuration_utils import SubConfigSpec
 
 MAX_CONCEPTS, MAX_CHARACTERS = 50_000, 2000
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,8 @@ class ConceptConfig(PreTrainedConfig):
         "text_concepts",
         "concept_logits",
         "loss_terms",
+        "named",
+        "evidence_tokens",
     ]
 
     concept_names: list[str] = ()  # type: ignore[assignment]  # a dataclass default must be immutable

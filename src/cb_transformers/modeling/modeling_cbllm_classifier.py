@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,16 +26,20 @@ from .modeling_concepts import (
 )
 from .pipelines import register_text_pipeline
 
-# What a concept's logit is from when it is added until it is trained: a probability of about 0.01.
+# What a concept's logit is until it is trained: a probability of about 0.01.
 ABSENT = -4.6
+# Its logit where there is nothing to read. An infinite one would make the losses NaN.
+UNREAD = -30.0
+MOST_WINDOWS = 256
 
 
 class CBLLMSequenceClassificationConfig(CBLLMConfig, ClassifierConfig):
     """The text classifier's config.
 
     Args:
-        max_windows: Above 1, a text longer than `max_seq_length` is read in windows of that length, and is cut only
-            after this many.
+        max_windows: A text longer than `max_seq_length` is read in windows of that length, and is cut after this
+            many: by default 256, and 4 in training; in the published recipe, 1.
+        named_only: Whether explanations and pipelines give no label where the concepts did not decide.
         window_frame: How many special tokens open and close a text, and so each window. Training fills it in.
         text_columns: The columns of a table that `train` read, and that `predict` reads again.
     """
@@ -43,22 +47,61 @@ class CBLLMSequenceClassificationConfig(CBLLMConfig, ClassifierConfig):
     model_type = "cbllm_sequence_classification"
     saves_trained_length = True
 
-    max_windows: int = 1
+    max_windows: int | None = None
+    named_only: bool = False
     window_frame: list[int] | None = None
     text_columns: list[str] | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
-        if self.max_windows < 1:
+        if self.max_windows is not None and self.max_windows < 1:
             raise ValueError(f"`max_windows` must be at least 1, got {self.max_windows}.")
 
-    def tokens_read(self, window: int) -> int:
+    @property
+    def reads_tokens(self) -> bool:
+        """Whether concepts are read at each token, and not from the mean state as in the paper and in format 1."""
+        return self.recipe == "default" and self.format_version > 1
+
+    def window_stride(self, window: int) -> int:
+        """Evidence needs its context, so windows then overlap by at least a quarter."""
+        room = window - sum(self.window_frame or ())
+        return room - room // 4 * self.reads_tokens
+
+    def tokens_read(self, window: int, default_windows: int = MOST_WINDOWS) -> int:
         """The length at which a text is cut, if a window holds `window` tokens."""
-        return window + (self.max_windows - 1) * (window - sum(self.window_frame or ()))
+        count = self.max_windows or (default_windows if self.reads_tokens else 1)
+        return window if self.window_frame is None else window + (count - 1) * self.window_stride(window)
+
+
+class Readout(NamedTuple):
+    """What a bottleneck finds in the backbone's states, before any removal or intervention.
+
+    Args:
+        place_logits: `(batch, places, concepts)`, where a place is a token or else a window.
+        concept_logits: The highest of those for each concept.
+        peaks: The token at which it is highest, if the places are tokens.
+        pooled: Each text's mean state.
+        plain_logits: Those of the plain head, if there is one.
+    """
+
+    place_logits: Tensor
+    concept_logits: Tensor
+    peaks: Tensor | None
+    pooled: Tensor
+    plain_logits: Tensor | None = None
+
+
+class Decision(NamedTuple):
+    """The fields of the model's output that share these names."""
+
+    logits: Tensor
+    named: Tensor
+    concepts: Tensor
+    predicted_concepts: Tensor
 
 
 class ClassifierBottleneck(ConceptBottleneck):
-    """`pooled state -> sigmoid concepts -> linear head`. Nothing else reaches the logits.
+    """`a window's mean state -> sigmoid concepts -> linear head`. Nothing else reaches the logits.
 
     Buffers:
         thresholds: In a multi-label model, the probability above which each label applies.
@@ -89,11 +132,12 @@ class ClassifierBottleneck(ConceptBottleneck):
         for name, tensor in smaller.state_dict().items():
             ours[name][tuple(map(slice, tensor.shape))] = tensor
 
-    def read(self, pooled: Tensor, window_rows: Tensor | None = None) -> Tensor:
-        """The concepts' logits. If `pooled` has a state per window, `window_rows` gives each one's text."""
+    def read(self, states: Tensor, mask: Tensor) -> Readout:
+        """A text has a concept if any of its `(batch, places, width)` states in the `mask` has."""
         with self.full_precision():
-            logits = self.refine(self.reader(self.standardize(pooled.to(self.state_mean))))
-            return logits if window_rows is None else highest_per_row(logits, window_rows)
+            states, mask = states.to(self.state_mean), mask.to(self.kept.device)
+            logits = self.refine(self.reader(self.standardize(states))).masked_fill(~mask[..., None], UNREAD)
+            return Readout(logits, logits.amax(1), None, masked_mean(states, mask))
 
     def refine(self, logits: Tensor) -> Tensor:
         return logits
@@ -101,15 +145,17 @@ class ClassifierBottleneck(ConceptBottleneck):
     def fit_activations(self, concept_logits: Tensor) -> None:
         """Fit whatever `activate` needs to know of the training rows' logits."""
 
-    def forward(
-        self, pooled: Tensor, rule: Tensor | None = None, window_rows: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Return the class logits, the concepts after and before the intervention, and the concepts' logits."""
-        concept_logits = self.read(pooled, window_rows)
+    def decide(self, concept_logits: Tensor, plain_logits: Tensor | None, rule: Tensor | None) -> Decision:
+        concepts = apply_rule(predicted := self.activate(concept_logits), rule)
+        return Decision(self.head(concepts), torch.ones_like(concepts[:, 0], dtype=torch.bool), concepts, predicted)
+
+    def forward(self, states: Tensor, mask: Tensor, rule: Tensor | None = None) -> tuple[Decision, Readout]:
+        readout = self.read(states, mask)
         with self.full_precision():
-            predicted = self.activate(concept_logits)
-            concepts = apply_rule(predicted, rule)
-            return self.head(concepts), concepts, predicted, concept_logits
+            return self.decide(readout.concept_logits, readout.plain_logits, rule), readout
+
+    def logits_to_train(self, decision: Decision, readout: Readout) -> list[Tensor]:
+        return [decision.logits]
 
     def concept_loss(self, concept_logits: Tensor, concept_labels: Tensor) -> Tensor:
         return concept_loss(concept_logits, concept_labels, self.exclusive)
@@ -119,6 +165,79 @@ class ClassifierBottleneck(ConceptBottleneck):
         if concept_labels is not None:
             terms["concept"] = self.concept_loss(concept_logits, concept_labels)
         return terms
+
+
+class TokenBottleneck(ClassifierBottleneck):
+    """`a logit per token and concept -> the highest -> present or 0 -> linear head`, and beside it a plain head.
+
+    The class trains the two heads, and the backbone through the plain one, but never passes through a concept. Which
+    head decides depends on the concepts alone.
+
+    Buffers:
+        present_above: The probability up to which a concept reads 0.
+        certainty: The least activation of a named decision's strongest reason.
+        margin: The least lead of a named decision, in logits. Fitted after training.
+    """
+
+    present_above: Tensor
+    certainty: Tensor
+    margin: Tensor
+
+    def __init__(self, config: CBLLMSequenceClassificationConfig) -> None:
+        super().__init__(config)
+        self.plain = nn.Linear(len(self.state_mean), config.num_labels)
+        for name in ("present_above", "certainty", "margin"):
+            self.register_buffer(name, torch.empty(()))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        init.constant_(self.reader.bias, ABSENT)
+        init.normal_(self.plain.weight, std=0.02)
+        init.zeros_(self.plain.bias)
+        init.constant_(self.present_above, 0.6)
+        init.constant_(self.certainty, 0.95)
+        init.constant_(self.margin, 2.0)
+
+    def read(self, states: Tensor, mask: Tensor) -> Readout:
+        readout = super().read(states, mask)
+        with self.full_precision():
+            plain_logits = self.plain(self.standardize(readout.pooled))
+        if self.training:  # DDP wants a gradient for the reader from any loss, and `watch_supervision` looks for one
+            plain_logits = plain_logits + 0 * readout.concept_logits.sum(-1, keepdim=True)
+        return readout._replace(peaks=readout.place_logits.argmax(1), plain_logits=plain_logits)
+
+    def activate(self, logits: Tensor) -> Tensor:
+        chances = super().activate(logits)
+        return chances * (chances > self.present_above)
+
+    def decide(self, concept_logits: Tensor, plain_logits: Tensor | None, rule: Tensor | None) -> Decision:
+        assert plain_logits is not None
+        concepts = apply_rule(predicted := self.activate(concept_logits), rule)
+        logits = self.head(concepts.detach() if self.training else concepts)
+        # The plain head would take no notice of a concept that was removed or set.
+        is_edited = (concept_logits.sigmoid() > self.present_above) & (self.kept == 0)
+        if rule is not None:
+            is_edited = is_edited | (rule[:, 0] != 0) | (rule[:, 1] != 1)
+        named = is_edited.any(-1) | (self.leads(concepts, logits) >= self.margin)
+        return Decision(torch.where(named[:, None], logits, plain_logits), named, concepts, predicted)
+
+    def leads(self, concepts: Tensor, logits: Tensor) -> Tensor:
+        """How far the head's `logits` are from another answer, or -1 where a label's strongest reason is not sure."""
+        if self.thresholds is None:
+            (best, runner_up), labels = (top := logits.topk(2)).values.unbind(1), top.indices[:, 0]
+            return torch.where(self._is_sure(self.head.weight[labels], concepts), best - runner_up, -1)
+        beyond = logits - self.thresholds.logit(eps=1e-7)
+        has_reasons = (self._is_sure(self.head.weight, concepts[:, None]) | (beyond <= 0)).all(-1)
+        return torch.where(has_reasons & (beyond > 0).any(-1), beyond.abs().amin(-1), -1)
+
+    def _is_sure(self, weights: Tensor, concepts: Tensor) -> Tensor:
+        parts, is_sure = (weights * concepts).clamp(min=0), concepts >= self.certainty
+        return (parts * is_sure).amax(-1) > (parts * ~is_sure).amax(-1)
+
+    def logits_to_train(self, decision: Decision, readout: Readout) -> list[Tensor]:
+        assert readout.plain_logits is not None
+        with self.full_precision():
+            return [readout.plain_logits, self.head(decision.concepts.detach())]
 
 
 class PublishedBottleneck(ClassifierBottleneck):
@@ -161,7 +280,19 @@ class PublishedBottleneck(ClassifierBottleneck):
 
 
 def classifier_bottleneck(config: CBLLMSequenceClassificationConfig) -> ClassifierBottleneck:
+    if config.reads_tokens:
+        return TokenBottleneck(config)
     return (PublishedBottleneck if config.recipe == "published" else ClassifierBottleneck)(config)
+
+
+def clause_loss(token_logits: Tensor, clause_ids: Tensor, clause_scores: Tensor) -> Tensor:
+    """The concept loss of each clause's highest logits."""
+    batch, clauses, concepts = clause_scores.shape
+    places = clause_ids.to(token_logits.device)[..., None].expand_as(token_logits)
+    highest = token_logits.new_full((batch, 1 + clauses, concepts), UNREAD).scatter_reduce(
+        1, places, token_logits, "amax"
+    )
+    return concept_loss(highest[:, 1:], clause_scores, exclusive=False)
 
 
 def cubed_cosine_loss(activations: Tensor, concept_labels: Tensor) -> Tensor:
@@ -183,10 +314,12 @@ def cubed_cosine_loss(activations: Tensor, concept_labels: Tensor) -> Tensor:
 class CBLLMSequenceClassifierOutput(ModelOutput):
     """
     Args:
-        loss: The cross-entropy against `labels`, if they were given.
-        logits: `(batch, labels)`: exactly the head's bias plus its weights times `concepts`.
-        concepts: `(batch, concepts)`, after any intervention.
+        loss: If `labels` were given, the cross-entropy of the concepts' head plus that of any plain head.
+        logits: `(batch, labels)`. Where `named`, exactly the head's bias plus its weights times `concepts`.
+        concepts: `(batch, concepts)`, after any intervention. One that is not present is 0.
         predicted_concepts: What the model itself read.
+        named: `(batch,)`: whether the concepts decided. If not, the plain head did, and they are no reasons.
+        evidence_tokens: `(batch, concepts)`: the position of the token that set each of `predicted_concepts`.
         hidden_states, attentions: The backbone's; a row per window, if a text was read in several.
         loss_terms: The other terms, unweighted and by name, if `labels` or `concept_labels` were given.
     """
@@ -198,19 +331,21 @@ class CBLLMSequenceClassifierOutput(ModelOutput):
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: tuple[Tensor, ...] | None = None
     loss_terms: dict[str, Tensor] | None = None
+    named: Tensor | None = None
+    evidence_tokens: Tensor | None = None
 
 
 class CBLLMForSequenceClassification(CBLLMTaskModel):
-    """A text classifier that decides through named concepts and nothing else.
+    """A text classifier that decides through named concepts, or says that it did not.
 
-    `backbone -> mean over tokens -> concepts -> sparse linear head`, after Sun, Oikarinen, Ustun and Weng, *Concept
+    `backbone -> concepts -> sparse linear head`, after Sun, Oikarinen, Ustun and Weng, *Concept
     Bottleneck Large Language Models*, ICLR 2025.
     """
 
     config: CBLLMSequenceClassificationConfig
     architecture = "CBLLMForSequenceClassification"
     task_auto_class = "AutoModelForSequenceClassification"
-    _no_split_modules = ["ClassifierBottleneck", "PublishedBottleneck"]
+    _no_split_modules = ["ClassifierBottleneck", "PublishedBottleneck", "TokenBottleneck"]
 
     def __init__(self, config: CBLLMSequenceClassificationConfig) -> None:
         super().__init__(config)
@@ -223,7 +358,7 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
         self.post_init()
 
     def _processor_to_save(self, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-        """With the trained length, so that `truncation=True` cuts a text where training did."""
+        """With its own length, so that `truncation=True` cuts a text where its last window ends."""
         if self.config.max_seq_length:
             tokenizer = copy.copy(tokenizer)
             tokenizer.model_max_length = self.config.tokens_read(self.config.max_seq_length)
@@ -237,9 +372,9 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         **kwargs: Any,
-    ) -> tuple[Tensor, Tensor | None, dict[str, tuple[Tensor, ...]]]:
-        """Return each window's mean state, each window's row (None if every text fits in one), and the backbone's
-        `hidden_states` and `attentions` if asked for."""
+    ) -> tuple[Tensor, Tensor, dict[str, tuple[Tensor, ...]]]:
+        """Return the `(batch, places, width)` states that the bottleneck reads, a mask of those that count, and the
+        backbone's `hidden_states` and `attentions` if asked for."""
         given = {
             "input_ids": input_ids,
             "attention_mask": attention_mask,
@@ -251,31 +386,42 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
         # Families number their positions in different ways, but all of them ignore padding on the right.
         shift = _padding_to_move(attention_mask) if position_ids is None else None
         inputs = {name: _roll(value, shift) for name, value in inputs.items()}
-        inputs, window_rows = self._in_windows(inputs)
+        tokens = next(iter(inputs.values()))
+        mask = inputs.get("attention_mask", tokens.new_ones(tokens.shape[:2])).bool()
+        windows, seen = self._windows(mask, "position_ids" in inputs), mask
+        if windows is not None:
+            inputs, seen = {name: windows.cut(value) for name, value in inputs.items()}, windows.cut(mask)
         outputs = self.backbone(**inputs, **(self._backbone_defaults | kwargs), return_dict=True)
 
-        states = outputs.last_hidden_state.float()
-        pooled = states.mean(1) if attention_mask is None else masked_mean(states, inputs["attention_mask"])
-        back = None if shift is None or window_rows is not None else -shift
-        recorded = {}
+        states, back = outputs.last_hidden_state.float(), None if shift is None else -shift
+        if self.config.reads_tokens:
+            before, after = self.config.window_frame or (0, 0)
+            nth = mask.long().cumsum(1)
+            mask = _roll(mask & (nth > before) & (nth <= nth[:, -1:] - after), back)
+            states = _roll(states if windows is None else windows.join(states), back)
+        elif windows is None:
+            states, mask = masked_mean(states, seen)[:, None], torch.ones_like(mask[:, :1])
+        else:
+            states, mask = masked_mean(states, seen)[windows.numbers.to(states.device)], windows.is_new
+
+        recorded, back = {}, back if windows is None else None
         if outputs.get("hidden_states"):
             recorded["hidden_states"] = tuple(_roll(layer, back) for layer in outputs.hidden_states)
         if outputs.get("attentions"):
             recorded["attentions"] = tuple(
                 _roll(_roll(layer, back, dim=2), back, dim=3) for layer in outputs.attentions
             )
-        return pooled, window_rows, recorded
+        return states, mask, recorded
 
-    def _in_windows(self, inputs: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tensor | None]:
-        size, frame = self.config.max_seq_length, self.config.window_frame
-        tokens = next(iter(inputs.values()))
-        if self.config.max_windows == 1 or size is None or frame is None or tokens.shape[1] <= size:
-            return inputs, None
-        if "position_ids" in inputs:
+    def _windows(self, mask: Tensor, has_positions: bool) -> "Windows | None":
+        config, size = self.config, self.config.max_seq_length
+        if size is None or config.window_frame is None or config.tokens_read(size) == size:
+            return None
+        if not torch.compiler.is_exporting() and mask.shape[1] <= size:
+            return None
+        if has_positions:
             raise ValueError("A text that is read in windows cannot have `position_ids`.")
-        mask = inputs.get("attention_mask", tokens.new_ones(tokens.shape[:2]))
-        rows, positions = window_positions(mask.long().sum(1), size, (frame[0], frame[1]))
-        return {name: value[rows[:, None], positions] for name, value in inputs.items()}, rows
+        return Windows(mask, size, config.window_stride(size), *config.window_frame)
 
     @can_return_tuple
     def forward(
@@ -290,6 +436,8 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
         intervene: Intervention | None = None,
         loss_weights: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        clause_ids: Tensor | None = None,
+        clause_scores: Tensor | None = None,
         **kwargs: Any,
     ) -> CBLLMSequenceClassifierOutput:
         """
@@ -299,28 +447,31 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
             intervene: The concepts to set for this call: a name, a mapping from names to numbers, "on" or "off", a
                 list with a mapping or None per row, or a `(batch, concepts)` tensor with NaN for "leave alone".
             loss_weights: What to multiply the loss of each entry of `labels` by.
+            clause_ids: `(batch, tokens)`: the number of each token's clause, from 1, or 0 for none.
+            clause_scores: `(batch, clauses, concepts)`: the concept labels of those clauses.
         """
         refuse_unknown("forward", kwargs, self._passed_on, ("intervene", "concept_labels", "labels"))
-        pooled, window_rows, recorded = self.encode(
+        states, mask, recorded = self.encode(
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, **kwargs
         )
-        rule = self._rule(intervene, (inputs_embeds if input_ids is None else input_ids).shape[0])  # type: ignore[union-attr]
-        logits, concepts, predicted, concept_logits = self.cb_bottleneck(pooled, rule, window_rows)
+        bottleneck = self.cb_bottleneck
+        decision, readout = bottleneck(states, mask, self._rule(intervene, states.shape[0]))
 
         loss = loss_terms = None
         if labels is not None:
-            loss = classification_loss(logits, labels, self.config.multi_label, num_items_in_batch, loss_weights)
+            settings = labels, self.config.multi_label, num_items_in_batch, loss_weights
+            heads = bottleneck.logits_to_train(decision, readout)
+            loss = torch.stack([classification_loss(logits, *settings) for logits in heads]).sum()
         if labels is not None or concept_labels is not None:
-            loss_terms = self.cb_bottleneck.loss_terms(concept_logits, concept_labels)
-        watch_supervision(self, concept_logits, (loss_terms or {}).get("concept"))
+            loss_terms = bottleneck.loss_terms(readout.concept_logits, concept_labels)
+        if clause_ids is not None or clause_scores is not None:
+            if clause_ids is None or clause_scores is None or not self.config.reads_tokens:
+                raise ValueError("`clause_ids` and `clause_scores` go together, to a model that reads each token.")
+            loss_terms = (loss_terms or {}) | {"clause": clause_loss(readout.place_logits, clause_ids, clause_scores)}
+        watch_supervision(self, readout.concept_logits, (loss_terms or {}).get("concept"))
 
         return CBLLMSequenceClassifierOutput(
-            loss=loss,
-            logits=logits,
-            concepts=concepts,
-            predicted_concepts=predicted,
-            loss_terms=loss_terms,
-            **recorded,
+            loss=loss, loss_terms=loss_terms, evidence_tokens=readout.peaks, **(decision._asdict() | recorded)
         )
 
 
@@ -343,33 +494,38 @@ def _roll(values: Tensor, shift: Tensor | None, dim: int = 1) -> Tensor:
     return values.gather(dim, index.view(shape).expand_as(values))
 
 
-def window_positions(lengths: Tensor, size: int, frame: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """Cover right-padded rows with the fewest windows of `size` tokens, evenly spaced.
+class Windows:
+    """Covers right-padded rows with the fewest evenly spaced windows of `size` tokens, at most `stride` apart.
 
-    Args:
-        lengths: Each row's number of tokens.
-        frame: How many special tokens open and close a row. Every window gets them.
-
-    Returns:
-        Each window's row, and the `(windows, size)` positions of its tokens in that row.
+    Every window gets the special tokens that stand `before` and `after` its row. Each row has a slot for as many
+    windows as the padded length could need, and repeats its last in those that are left over.
     """
-    before, after = frame
-    overflow = (lengths - size).clamp(min=0)
-    extra = -(-overflow // (size - before - after))
-    rows = torch.repeat_interleave(extra + 1)
-    nth = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
-    start = nth * overflow[rows] // extra[rows].clamp(min=1)
-    places = torch.arange(size, device=rows.device)
-    shift = torch.where(places >= size - after, overflow[rows, None], start[:, None])
-    return rows, places + shift * (places >= before)
 
+    def __init__(self, mask: Tensor, size: int, stride: int, before: int, after: int) -> None:
+        self.length, self.middle, device = mask.shape[1], (before + size - after - 1) / 2, mask.device
+        overflow = (mask.long().sum(1, keepdim=True) - size).clamp(min=0)
+        extra = (overflow + stride - 1) // stride
+        slots = torch.arange((torch.sym_max(self.length, size) - size + stride - 1) // stride + 1, device=device)
+        self.is_new, self.starts = slots <= extra, slots.minimum(extra) * overflow // extra.clamp(min=1)
+        places = torch.arange(torch.sym_min(self.length, size), device=device)
+        shifts = torch.where(places >= size - after, overflow[..., None], self.starts[..., None])
+        rows = torch.arange(mask.shape[0], device=device)[:, None] * self.length
+        positions = (rows[..., None] + places + shifts * (places >= before)).flatten(0, 1)
+        # A graph's shapes cannot depend on the lengths, so it reads the repeats too.
+        is_read = torch.ones_like(self.is_new) if torch.compiler.is_compiling() else self.is_new
+        self.positions = positions if torch.compiler.is_compiling() else positions[is_read.flatten()]
+        self.numbers = is_read.flatten().long().cumsum(0).view_as(is_read) - 1
 
-def highest_per_row(values: Tensor, rows: Tensor) -> Tensor:
-    """Reduce `(windows, concepts)` values to `(rows, concepts)`: a text has a concept if any of its windows has."""
-    empty = values.new_zeros(int(rows[-1]) + 1, values.shape[1])
-    return empty.scatter_reduce(
-        0, rows.to(values.device)[:, None].expand_as(values), values, "amax", include_self=False
-    )
+    def cut(self, values: Tensor) -> Tensor:
+        """From `(rows, tokens, ...)` to `(windows, size, ...)`."""
+        return values.flatten(0, 1)[self.positions]
+
+    def join(self, states: Tensor) -> Tensor:
+        """The way back. A token's state is that from the window in which it is nearest to the middle."""
+        tokens = torch.arange(self.length, device=self.starts.device)
+        slots = (tokens[:, None] - self.starts[:, None] - self.middle).abs().argmin(-1)
+        places = (tokens - self.starts.gather(1, slots)).clamp(max=states.shape[1] - 1)
+        return states[self.numbers.gather(1, slots).to(states.device), places.to(states.device)]
 
 
 # `transformers.pipeline` loads the config, also as remote code, before it chooses its class.

@@ -208,6 +208,7 @@ class VIRALImageClassifierOutput(ModelOutput):
         logits: `(batch, labels)`: exactly the head's bias plus its weights times `concepts`.
         concepts: `(batch, concepts)`, after any intervention.
         predicted_concepts: What the model itself read: 0 for all but the few that the gate chose.
+        named: `(batch,)`: whether the concepts decided, which they always do.
         hidden_states, attentions: The vision tower's.
         loss_terms: The other terms, unweighted and by name, if `labels` or `concept_labels` were given.
     """
@@ -219,6 +220,7 @@ class VIRALImageClassifierOutput(ModelOutput):
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: tuple[Tensor, ...] | None = None
     loss_terms: dict[str, Tensor] | None = None
+    named: Tensor | None = None
 
 
 class VIRALForImageClassification(ConceptTaskModel):
@@ -317,6 +319,7 @@ class VIRALForImageClassification(ConceptTaskModel):
             concepts=concepts,
             predicted_concepts=reading.concepts,
             loss_terms=loss_terms,
+            named=torch.ones_like(logits[:, 0], dtype=torch.bool),
             **recorded,
         )
 

@@ -67,6 +67,15 @@ class ConceptTextClassificationPipeline(ClassifierPipeline, TextClassificationPi
     def preprocess(self, inputs: Any, **tokenizer_kwargs: Any) -> Any:
         return super().preprocess(inputs, **({"truncation": True} | tokenizer_kwargs))
 
+    def postprocess(self, model_outputs: Any, **settings: Any) -> Any:
+        """Each label says whether it is `named`. An abstention is one entry whose label and score are None."""
+        found, named = super().postprocess(model_outputs, **settings), bool(model_outputs["named"].item())
+        entries = found if isinstance(found, list) else [found]
+        if self.model.config.named_only and not named:
+            entries = [{"label": None, "score": None}]
+        entries = [each | {"named": named} for each in entries]
+        return entries if isinstance(found, list) else entries[0]
+
     def __call__(self, inputs: Any, **kwargs: Any) -> Any:
         found = super().__call__(inputs, **kwargs)
         # One text gives one flat list of labels, as it does with `top_k`.

@@ -53,7 +53,7 @@ class ConceptClassifier(ConceptModel):
 
     config: ClassifierConfig
     card_limits: tuple[str, ...] = (
-        "The logits are exactly a weighted sum of the concepts, but a concept need not mean what its name says. "
+        "Named logits are exactly a weighted sum of the concepts, but a concept need not mean what its name says. "
         "Accuracy does not show that it does; an audit against labels of your own can.",
         "Other concepts may stand in for one that is removed or turned off.",
     )
@@ -65,12 +65,12 @@ class ConceptClassifier(ConceptModel):
             answer = f"[name for name, p, threshold in {scores} if p > threshold]"
         return (
             f'out = model(**inputs, intervene={{{concept}: "on"}})  # without `intervene`, the model\'s own answer\n'
-            f"print({answer}, out.concepts)"
+            f"print({answer}, out.named, out.concepts)"
         )
 
 
 class CBLLMForSequenceClassification(ConceptClassifier, modeling_cbllm_classifier.CBLLMForSequenceClassification):
-    """A text classifier that decides through named concepts and nothing else.
+    """A text classifier that decides through named concepts, or says that it did not.
 
     Example:
         ```python
@@ -83,7 +83,8 @@ class CBLLMForSequenceClassification(ConceptClassifier, modeling_cbllm_classifie
     config: CBLLMSequenceClassificationConfig
     pipeline_tag = "text-classification"
     card_summary = (
-        "It classifies a text through named concepts and nothing else, after CB-LLM (Sun et al., ICLR 2025)."
+        "It classifies a text through named concepts, after CB-LLM (Sun et al., ICLR 2025). Where they do not settle "
+        "it, `out.named` is false: a plain head decided, and there are no reasons."
     )
 
     @classmethod
@@ -132,7 +133,7 @@ class CBLLMForSequenceClassification(ConceptClassifier, modeling_cbllm_classifie
     def add_concepts(self, concepts: ConceptsLike) -> None:
         """Append concepts. They read as absent and have no weight, so no logit changes until training goes on.
 
-        Score them with `score_concepts`, and train with a new `CBTrainer`.
+        Score them with `score_clauses`, and train with a new `CBTrainer`.
 
         Args:
             concepts: A `ConceptSet`, or the list or mapping that would build one.

@@ -123,7 +123,7 @@ class Audit(Showable):
     def blocks(self) -> list[Block]:
         blocks: list[Block] = [Heading(f"Audit on {self.rows:,} rows")]
         blocks += [Paragraph(self.figures[name].sentence, warning=True) for name in self.flags]
-        if not self.figures.keys() & {"concept_auc", "top_example_precision", "concept_agreement"}:
+        if not self.figures.keys() & {"reason_precision", "concept_auc", "top_example_precision", "concept_agreement"}:
             blocks.append(Paragraph("Whether the concepts mean what they say was not measured.", warning=True))
         elif not self.flags:
             blocks.append(Paragraph("None of the figures that were measured speaks against the model's concepts."))

@@ -37,6 +37,7 @@ CONTROLS = (
     "removed_concept_recovery",
 )
 RECOVERY_RIDGE = 1e-3
+NONE_NAMED = "No decision was named."
 
 
 @dataclass
@@ -54,13 +55,27 @@ class Rows:
         return self.reading.concepts.cpu().numpy()
 
     @cached_property
+    def strengths(self) -> NDArray[np.float32]:
+        """What ranks the rows by a concept, also those in which it is absent."""
+        logits = self.reading.concept_logits
+        return self.concepts if logits is None else logits.cpu().numpy()
+
+    @cached_property
     def groups(self) -> NDArray[np.int64]:
         """Each row's class, or its set of classes, as a number."""
         return np.unique(self.labels.numpy(), axis=0, return_inverse=True)[1].ravel()
 
-    def logits(self, concepts: Tensor | None = None) -> Tensor:
+    @cached_property
+    def named(self) -> NDArray[np.bool_]:
+        return self.reading.decided(self.model.bottleneck)[1].cpu().numpy()
+
+    def logits(self) -> Tensor:
+        return self.reading.decided(self.model.bottleneck)[0].cpu()
+
+    def head_logits(self, concepts: Tensor) -> Tensor:
+        """As if the concepts decided every row."""
         head = self.model.bottleneck.head
-        return head((self.reading.concepts if concepts is None else concepts).to(head.weight)).detach().cpu()
+        return head(concepts.to(head.weight)).detach().cpu()
 
     def decisions(self, logits: Tensor, own_head: bool = True) -> Tensor:
         if not self.model.config.multi_label:
@@ -87,9 +102,10 @@ def measure_decisions(audit: Audit, rows: Rows) -> None:
     audit.plots.append(Plot("Calibration", "confidence", "share right", lines))
 
     weight = rows.model.bottleneck.head.weight.detach().cpu().numpy()
-    counts = concepts_needed(weight[logits.argmax(1).numpy()] * rows.concepts)
-    needed = resampled(np.mean, counts, bounds=(0, math.inf))
-    audit.add("concepts_needed", needed, f"On average, {needed[0]:.1f} concepts make up 95% of a decision.")
+    counts = concepts_needed(weight[logits.argmax(1).numpy()] * rows.concepts)[rows.named]
+    needed = resampled(np.mean, counts, bounds=(0, math.inf)) if len(counts) else exact(math.nan)
+    sentence = f"On average, {needed[0]:.1f} concepts make up 95% of a named decision."
+    audit.add("concepts_needed", needed, sentence, if_nan=NONE_NAMED)
     audit.tables["confusions"] = _confusions(predicted, truth, config.class_names)
 
 
@@ -167,17 +183,16 @@ def _measure_sparsity(audit: Audit, test: Rows, train: Rows) -> None:
     most = int(start[0].count_nonzero(1).max())
     due = [limit for limit in LIMITS if limit < most]
     heads = solve_with_limits(train.reading.concepts.cpu(), train.labels, start, DEFAULT_PENALTY, due)
-    points = [(float(most), float(test.hits(test.logits()).mean()))]
+    hits = test.hits(test.head_logits(test.reading.concepts))
+    points = [(float(most), float(hits.mean()))]
     for limit in LIMITS:
         if limit in due:
             accuracy = share(test.hits(F.linear(test.reading.concepts.cpu().double(), *heads[limit]), own_head=False))
-            sentence = f"A head with at most {limit} concepts per class gets {accuracy[0]:.1%}."
+            sentence = f"Deciding every row, a head with at most {limit} concepts per class gets {accuracy[0]:.1%}."
             points.append((limit, accuracy[0]))
         else:
-            accuracy, sentence = (
-                share(test.hits(test.logits())),
-                f"No class depends on more than {limit} concepts now.",
-            )
+            accuracy = share(hits)
+            sentence = f"No class has more than {limit} concepts. Deciding every row, they get {accuracy[0]:.1%}."
         audit.add(f"accuracy_at_{limit}_per_class", accuracy, sentence)
     if due:
         audit.plots.append(Plot("Sparsity", "concepts per class", "accuracy", {"accuracy": sorted(points)}))

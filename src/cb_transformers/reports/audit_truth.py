@@ -13,7 +13,7 @@ from ..data.columns import read_texts
 from ..data.concept_labels import label_sources, read_concept_labels, without_stored_labels
 from ..data.images import ImageColumn
 from ..labeling.embeddings import DualEncoder, ImageEmbedder
-from ..labeling.scorers import EntailmentScorer, as_scorer
+from ..labeling.scorers import QUICK_SCORER, EntailmentScorer, Scorer, as_scorer
 from ..labeling.scoring import score_concepts
 from ..pretrained.backbones import backbone_name
 from .audit import Audit, AuditSettings, Estimate, resampled, share
@@ -27,7 +27,8 @@ ConceptLabels = NDArray[np.float32]
 Judged = tuple[ConceptLabels, ConceptLabels, str]
 
 # The first of these that did not label the training rows.
-JUDGES = ("cross-encoder/nli-deberta-v3-xsmall", "MoritzLaurer/deberta-v3-xsmall-zeroshot-v1.1-all-33")
+JUDGES = (QUICK_SCORER, "cross-encoder/nli-deberta-v3-xsmall")
+JUDGED_WINDOWS = 8
 TOP_ROWS = 10
 MOST_TOP_PAIRS = 1000
 # Under these, a figure is flagged. Chance is 0.5 for the AUC and 0 for the gain.
@@ -56,7 +57,7 @@ def _true_labels(
     correctable: Any,
 ) -> Judged | None:
     """The user's own labels, or else the `judge`'s. Without any, the figures in `names` are skipped."""
-    if not np.isnan(labels := _own_labels(rows)).all():
+    if not np.isnan(labels := own_labels(rows)).all():
         _measure_interventions(audit, rows, labels, correctable, settings.seed)
         return labels, labels, "your labels"
     lacking = "The data has no concept labels of your own"
@@ -73,7 +74,7 @@ def _true_labels(
         return None
 
 
-def _own_labels(rows: Rows) -> ConceptLabels:
+def own_labels(rows: Rows) -> ConceptLabels:
     """Those that a scorer of the training rows wrote would only show that the model learned from it."""
     data, config = rows.data, rows.model.config
     if set(label_sources(data)) & set(config.label_sources or ()):
@@ -85,12 +86,7 @@ def _own_labels(rows: Rows) -> ConceptLabels:
 
 def _judged_labels(rows: Rows, scorer: Any, budget: int, seed: int) -> Judged:
     config, kept = rows.model.config, np.flatnonzero(rows.model.bottleneck.kept.cpu().numpy())
-    used = " ".join(config.label_sources or ())
-    if scorer == "auto":
-        scorer = next((name for name in JUDGES if name not in used), JUDGES[0])
-    if isinstance(scorer, str) and scorer not in ("cosine", "entailment"):
-        scorer = EntailmentScorer(scorer, max_length=config.max_seq_length, max_windows=config.max_windows)
-    scorer = as_scorer(scorer)
+    scorer, source = choose_judge(config, scorer)
     # Where concepts are many, a sample of them gets enough pairs each.
     kept = np.sort(
         np.random.default_rng(seed).permutation(kept)[: min(MOST_TOP_PAIRS // TOP_ROWS, max(1, budget // 20))]
@@ -99,14 +95,22 @@ def _judged_labels(rows: Rows, scorer: Any, budget: int, seed: int) -> Judged:
     scored = score_concepts(texts, concepts, scorer=scorer, budget=budget, text_column=rows.column, seed=seed)
     labels, top_labels = np.full((2, *rows.concepts.shape), np.nan, dtype=np.float32)
     labels[:, kept] = read_concept_labels(scored, concepts.names, [rows.column])
-    wanted = _top_rows(rows.concepts[:, kept], np.ones_like(labels[:, kept], dtype=bool))
+    wanted = _top_rows(rows.strengths[:, kept], np.ones_like(labels[:, kept], dtype=bool))
     top_labels[:, kept] = scorer.score(read_texts(texts, rows.column), concepts.descriptions, wanted)
-    caveat = ", which also labeled the training rows" if scorer.description in used else ""
-    return (
-        labels,
-        top_labels,
-        f"an independent scorer ({scorer.description})" if not caveat else scorer.description + caveat,
-    )
+    return labels, top_labels, source
+
+
+def choose_judge(config: Any, scorer: Any) -> tuple[Scorer, str]:
+    """The scorer that `audit`'s argument stands for, and what a sentence calls it."""
+    used = " ".join(config.label_sources or ())
+    if scorer == "auto":
+        scorer = next((name for name in JUDGES if name not in used), JUDGES[0])
+    if isinstance(scorer, str) and scorer not in ("cosine", "entailment"):
+        windows = config.max_windows or (JUDGED_WINDOWS if config.reads_tokens else 1)
+        scorer = EntailmentScorer(scorer, max_length=config.max_seq_length, max_windows=windows)
+    if (scorer := as_scorer(scorer)).description in used:
+        return scorer, f"{scorer.description}, which also labeled the training rows"
+    return scorer, f"an independent scorer ({scorer.description})"
 
 
 def _encoder_labels(rows: Rows, scorer: Any) -> Judged:
@@ -134,7 +138,7 @@ def _top_rows(concepts: ConceptLabels, known: NDArray[np.bool_]) -> NDArray[np.b
 
 def _measure_ranking(audit: Audit, rows: Rows, labels: ConceptLabels, top_labels: ConceptLabels, source: str) -> None:
     judged = np.flatnonzero(~np.isnan(labels).all(0))
-    concepts, labels, top_labels = rows.concepts[:, judged], labels[:, judged], top_labels[:, judged]
+    concepts, labels, top_labels = rows.strengths[:, judged], labels[:, judged], top_labels[:, judged]
     overall = resampled(concept_auc, concepts, labels)
     within = resampled(concept_auc, concepts, labels, rows.groups)
     sentence = f"By {source}, a row that has a concept outranks one that lacks it {overall[0]:.0%} of the time."
@@ -148,7 +152,7 @@ def _measure_ranking(audit: Audit, rows: Rows, labels: ConceptLabels, top_labels
         )
     audit.add("concept_auc_within_class", within, sentence, is_low, f"{lacking} of the same class.")
 
-    top = _top_rows(concepts, ~np.isnan(top_labels))
+    top = _top_rows(concepts, ~np.isnan(top_labels)) & (rows.concepts[:, judged] > 0)
     precision = share(top_labels[top] > 0.5)
     sentence = f"By {source}, a concept is really there in {precision[0]:.0%} of the rows where it is most active."
     audit.add("top_example_precision", precision, sentence, precision[1][1] < LOWEST_PRECISION)
@@ -196,10 +200,10 @@ def _measure_interventions(audit: Audit, rows: Rows, labels: ConceptLabels, corr
     draws, points = np.random.default_rng(seed).random(labels.shape), []
     for part in (0, 0.25, 0.5, 0.75, 1):
         corrected = np.where(correctable & (draws < part), labels, rows.concepts)
-        accuracy = share(rows.hits(rows.logits(torch.from_numpy(corrected))))
+        accuracy = share(rows.hits(rows.head_logits(torch.from_numpy(corrected))))
         points.append((part, accuracy[0]))
     sentence = (
-        f"With your labels put in for the model's concepts, its accuracy goes from {points[0][1]:.1%} to "
+        f"With your labels put in for the model's concepts, their head's accuracy goes from {points[0][1]:.1%} to "
         f"{accuracy[0]:.1%}. A fall means that the head relies on more than the names say."
     )
     audit.add("accuracy_with_true_concepts", accuracy, sentence)

@@ -1,7 +1,8 @@
 """A classifier's decisions, each with the concepts that add up to it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from .pages import Bar, Block, Cell, Grid, Heading, Marked, Paragraph, Showable,
 
 SHOWN_CHARACTERS = 3000
 UNSUPERVISED = "This model was not last trained with its concept loss, so the names of its concepts may mean nothing."
+UNNAMED = "The concepts do not settle this. A plain head decided, so there are no reasons to show."
+ABSTAINED = "The concepts do not settle this, and only they may decide."
 
 Floats = NDArray[np.float64]
 Changes = dict[int, float]
@@ -31,12 +34,31 @@ class Reading(NamedTuple):
         states: What the bottleneck read the concepts from.
         concept_logits: A text classifier's, before removals.
         cut: Whether the end of a text was not read.
+        plain_logits: Those of the plain head, if the model has one.
+        peaks: The token that set each concept, if the model reads each.
     """
 
     concepts: Tensor
     states: Tensor
     concept_logits: Tensor | None = None
     cut: list[bool] | None = None
+    plain_logits: Tensor | None = None
+    peaks: Tensor | None = None
+
+    @classmethod
+    def joined(cls, readings: Iterable["Reading"]) -> "Reading":
+        def join(parts: tuple[Any, ...]) -> Any:
+            return torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0] and list(chain(*parts))
+
+        return cls(*map(join, zip(*readings, strict=True)))
+
+    @torch.no_grad()
+    def decided(self, bottleneck: Any, rule: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The logits, and whether the concepts gave them."""
+        if self.plain_logits is not None:
+            return bottleneck.decide(self.concept_logits, self.plain_logits, rule)[:2]
+        logits = bottleneck.head(apply_rule(self.concepts, rule).to(bottleneck.kept))
+        return logits, torch.ones_like(logits[:, 0], dtype=torch.bool)
 
 
 @dataclass
@@ -50,10 +72,20 @@ class Word:
 
 
 @dataclass
+class Evidence:
+    """The clause, at `start:end` in the text, in which a concept was found."""
+
+    start: int
+    end: int
+    text: str
+
+
+@dataclass
 class Contribution:
     name: str
     activation: float
     contribution: float
+    evidence: Evidence | None = None
     words: list[Word] | None = None
 
 
@@ -70,7 +102,10 @@ class Explanation(Showable):
     """`logit = bias + the listed contributions + remainder`, all for `label`, or for `label` less `against`.
 
     Args:
+        label: None if the model abstains, and then so are the numbers.
         score: The probability of `label`.
+        concepts: Those that are present and count, the strongest reason for `label` first.
+        named: Whether the concepts decided. If not, none is listed, and the whole logit is the remainder.
         prediction: The likeliest label, if that is another.
         labels: In a multi-label model, all that pass their thresholds.
         truncated: Whether the end of a text was not read.
@@ -78,12 +113,13 @@ class Explanation(Showable):
         flip: The fewest changes found that lead to another decision.
     """
 
-    label: str
-    score: float
-    logit: float
-    bias: float
+    label: str | None
+    score: float | None
+    logit: float | None
+    bias: float | None
     concepts: list[Contribution]
-    remainder: float
+    remainder: float | None
+    named: bool = True
     against: str | None = None
     prediction: str | None = None
     labels: list[str] | None = None
@@ -95,37 +131,50 @@ class Explanation(Showable):
     subject: str | Thumbnail | None = field(default=None, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: _plain(value) for key, value in vars(self).items() if value is not None and key != "subject"}
+        return _plain(replace(self, subject=None))
 
     def blocks(self) -> list[Block]:
         versus = f" rather than {self.against}" if self.against else ""
-        blocks: list[Block] = [Heading(f"{self.label} ({self.score:.1%}){versus}")]
+        title = "No answer" if self.label is None else f"{self.label} ({self.score:.1%}){versus}"
+        blocks: list[Block] = [Heading(title)]
         if isinstance(self.subject, str):
             blocks.append(self._marked(self.subject))
         elif self.subject is not None:
             blocks.append(self.subject)
         warnings = [Paragraph(self.warning, warning=True)] if self.warning else []
-        return [*blocks, *warnings, self._table(), *map(Paragraph, self._notes())]
+        reasons = self._table() if self.named else Paragraph(ABSTAINED if self.label is None else UNNAMED)
+        return [*blocks, *warnings, reasons, *map(Paragraph, self._notes())]
 
     def _marked(self, text: str) -> Marked:
-        """The text, with the words of the concept that counts most."""
-        words = sorted((self.concepts[0].words if self.concepts else None) or [], key=lambda word: word.start)
-        pieces, done, heaviest = [], 0, max((word.score for word in words), default=1)
-        for word in words:
-            pieces += [(text[done : word.start], 0.0), (word.text, word.score / heaviest)]
-            done = word.end
+        """The text, with the evidence or else the words of the concept that counts most."""
+        marks: list[tuple[Evidence | Word, float]] = []
+        if self.concepts and (evidence := self.concepts[0].evidence):
+            marks = [(evidence, 0.6)]
+        elif self.concepts and (words := self.concepts[0].words):
+            marks = [(word, word.score / words[0].score) for word in sorted(words, key=lambda word: word.start)]
+        pieces, done = [], 0
+        for mark, weight in marks:
+            pieces += [(shortened(text[done : mark.start], SHOWN_CHARACTERS), 0.0), (mark.text, weight)]
+            done = mark.end
         return Marked([*pieces, (shortened(text[done:], max(1, SHOWN_CHARACTERS - done)), 0.0)])
 
     def _table(self) -> Grid:
-        scale = max(abs(value) for value in (self.bias, self.remainder, *(c.contribution for c in self.concepts)))
-        rows: list[list[Cell]] = [
-            [Bar(c.contribution, scale), c.name, f"{c.activation:.2f}", ", ".join(w.text for w in c.words or ())]
-            for c in sorted(self.concepts, key=lambda each: -each.contribution)
+        rest = {"the other concepts": self.remainder or 0, "bias": self.bias or 0}
+        scale = max(map(abs, (*rest.values(), *(each.contribution for each in self.concepts))))
+        columns: dict[str, list[Cell]] = {
+            f"logit {self.logit:+.2f}": [Bar(each.contribution, scale) for each in self.concepts],
+            "concept": [each.name for each in self.concepts],
+            "activation": [f"{each.activation:.2f}" for each in self.concepts],
+        }
+        if any(each.evidence for each in self.concepts):
+            columns["evidence"] = [shortened(each.evidence.text) if each.evidence else "" for each in self.concepts]
+        if any(each.words for each in self.concepts):
+            columns["raised by"] = [", ".join(word.text for word in each.words or ()) for each in self.concepts]
+        blanks = [""] * (len(columns) - 2)
+        others: list[list[Cell]] = [
+            [Bar(value, scale), name, *blanks] for name, value in rest.items() if value or name == "bias"
         ]
-        rows += [[Bar(self.remainder, scale), "the other concepts", "", ""], [Bar(self.bias, scale), "bias", "", ""]]
-        columns = 3 + any(each.words for each in self.concepts)
-        header = [f"logit {self.logit:+.2f}", "concept", "activation", "raised by"]
-        return Grid(header[:columns], [row[:columns] for row in rows])
+        return Grid(list(columns), [*zip(*columns.values(), strict=True), *others])
 
     def _notes(self) -> Iterator[str]:
         if self.prediction:
@@ -144,14 +193,15 @@ class Explanation(Showable):
 
 
 def _settings(values: dict[str, float]) -> str:
-    return " and ".join(f"“{name}” at {value:.3g}" for name, value in values.items())
+    return ", ".join(f"“{name}” at {value:.3g}" for name, value in values.items())
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_plain, value))
-    if isinstance(value, Contribution | Word | Flip):
-        return {key: _plain(each) for key, each in vars(value).items() if each is not None}
+    if is_dataclass(value):
+        always = {"evidence", *(each.name for each in fields(value) if each.default is MISSING)}
+        return {key: _plain(each) for key, each in vars(value).items() if each is not None or key in always}
     return dict(value) if isinstance(value, dict) else value
 
 
@@ -165,10 +215,13 @@ class Decider:
         label: str | int | None = None,
         against: str | int | None = None,
         flip: bool = True,
+        named_only: bool | None = None,
     ) -> None:
         if top is not None and top < 0:
             raise ValueError(f"`top` must not be negative, got {top}.")
         self.model, self.top, self.flip = model, top, flip
+        self.named_only = getattr(model.config, "named_only", False) if named_only is None else named_only
+        self.warning = None if model.config.concepts_supervised else UNSUPERVISED
         self.names, self.classes = model.config.concept_names, model.config.class_names
         self.label, self.against = self._class_index(label), self._class_index(against)
         if self.against is not None and self.against == self.label:
@@ -190,40 +243,56 @@ class Decider:
 
     def decide(self, reading: Reading, rule: Tensor) -> Iterator[Explanation]:
         concepts = _array(apply_rule(reading.concepts, rule))
-        logits = concepts @ self.weight.T + self.bias
+        decided, named = reading.decided(self.model.bottleneck, rule)
+        is_named = named.cpu().numpy()
+        logits = np.where(is_named[:, None], concepts @ self.weight.T + self.bias, _array(decided))
         as_tensor = torch.from_numpy(logits)
         scores = (as_tensor.softmax(-1) if self.thresholds is None else as_tensor.sigmoid()).numpy()
         touched = np.broadcast_to(_array(rule[:, 1]) != 1, concepts.shape)
         for row, values in enumerate(concepts):
-            explanation = self._explain(values, logits[row], scores[row])
+            if self.named_only and not is_named[row]:
+                explanation = Explanation(None, None, None, None, [], None, named=False)
+            else:
+                explanation = self._explain(values if is_named[row] else None, logits[row], scores[row])
             explanation.truncated = reading.cut[row] if reading.cut else None
             explanation.intervened = {self.names[i]: float(values[i]) for i in np.flatnonzero(touched[row])} or None
+            explanation.removed, explanation.warning = list(self.removed) or None, self.warning
             yield explanation
 
-    def _explain(self, concepts: Floats, logits: Floats, scores: Floats) -> Explanation:
+    def _explain(self, concepts: Floats | None, logits: Floats, scores: Floats) -> Explanation:
+        """`concepts` is None if they did not decide."""
         best, runner_up = (int(index) for index in np.resize(np.argsort(-logits, kind="stable"), 2))
         label = self.label if self.label is not None else runner_up if best == self.against else best
-        weight, bias = self.weight[label], self.bias[label]
-        if self.against is not None:
-            weight, bias = weight - self.weight[self.against], bias - self.bias[self.against]
-        parts = weight * concepts
-        order = np.argsort(-abs(parts), kind="stable")[: np.count_nonzero(parts)]
-        listed = order[: self.top].tolist()
+
+        def of_label(by_class: Floats) -> Any:
+            return by_class[label] - (0 if self.against is None else by_class[self.against])
+
         passed = None if self.thresholds is None else np.flatnonzero(logits > self.thresholds)
-        return Explanation(
+        explanation = Explanation(
             label=self.classes[label],
             score=float(scores[label]),
-            logit=float(bias + parts.sum()),
-            bias=float(bias),
-            concepts=[Contribution(self.names[i], float(concepts[i]), float(parts[i])) for i in listed],
-            remainder=float(parts[order[len(listed) :]].sum()),
+            logit=float(of_label(logits)),
+            bias=0.0,
+            concepts=[],
+            remainder=float(of_label(logits)),
+            named=concepts is not None,
             against=None if self.against is None else self.classes[self.against],
             prediction=None if label == best else self.classes[best],
             labels=None if passed is None else [self.classes[index] for index in passed],
-            removed=list(self.removed) or None,
-            flip=self._flip(concepts, logits, label, best) if self.flip else None,
-            warning=None if self.model.config.concepts_supervised else UNSUPERVISED,
         )
+        if concepts is not None:
+            parts = of_label(self.weight) * concepts
+            # The strongest reason is listed even beside larger ones against, and the rest go by their size.
+            sizes = np.where(parts == max(parts.max(), 1e-30), np.inf, abs(parts))
+            order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(parts)]
+            listed = sorted(order[: self.top].tolist(), key=lambda index: -parts[index])
+            explanation.concepts = [Contribution(self.names[i], float(concepts[i]), float(parts[i])) for i in listed]
+            explanation.bias, explanation.remainder = (
+                float(of_label(self.bias)),
+                float(parts[order[len(listed) :]].sum()),
+            )
+            explanation.flip = self._flip(concepts, logits, label, best) if self.flip else None
+        return explanation
 
     def _flip(self, concepts: Floats, logits: Floats, label: int, best: int) -> Flip | None:
         """Towards the label that was asked about, if it lost; else towards `against`; else towards any other."""

@@ -15,19 +15,19 @@ from ..modeling.bottleneck import rule_from_values
 from ..pretrained import ConceptClassifier
 from ..pretrained.backbones import evaluating
 
-OUTPUTS = ["logits", "concepts"]
+OUTPUTS = ["logits", "concepts", "named", "evidence_tokens"]
 
 
 class _Graph(nn.Module):
-    def __init__(self, model: ConceptClassifier, names: list[str]) -> None:
+    def __init__(self, model: ConceptClassifier, names: list[str], outputs: list[str]) -> None:
         super().__init__()
-        self.model, self.names = model, names
+        self.model, self.names, self.outputs = model, names, outputs
 
-    def forward(self, inputs: list[Tensor], intervene: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: list[Tensor], intervene: Tensor) -> tuple[Tensor, ...]:
         # A graph cannot raise, so a removed concept stays at 0 whatever is asked.
         rule = rule_from_values(intervene * self.model.bottleneck.kept)
         out = self.model(**dict(zip(self.names, inputs, strict=True)), intervene=rule)
-        return out.logits, out.concepts
+        return tuple(out[name] for name in self.outputs)
 
 
 def write_onnx(
@@ -43,15 +43,19 @@ def write_onnx(
     shape = dict(enumerate(map(torch.export.Dim, free_axes)))
     intervene = torch.full((2, model.config.num_concepts), torch.nan, device=model.device)
     with evaluating(model):
+        given = model(**inputs)
+        outputs = [name for name in OUTPUTS if name in given]
         program: Any = torch.onnx.export(
-            _Graph(model, list(inputs)).eval(),
+            _Graph(model, list(inputs), outputs).eval(),
             (list(inputs.values()), intervene),
             input_names=[*inputs, "intervene"],
-            output_names=OUTPUTS,
+            output_names=outputs,
             dynamic_shapes=([shape] * len(inputs), {0: shape[0]}),
             verbose=False,
         )
-    facts = {"concept_names": model.config.concept_names, "labels": model.config.class_names}
+    facts: dict[str, Any] = {"concept_names": model.config.concept_names, "labels": model.config.class_names}
+    if getattr(model.config, "named_only", False):
+        facts["named_only"] = True
     if model.bottleneck.thresholds is not None:
         facts["thresholds"] = model.bottleneck.thresholds.tolist()
     program.model.metadata_props.update({key: json.dumps(value) for key, value in facts.items()})

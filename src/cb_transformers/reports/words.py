@@ -1,6 +1,8 @@
 """The words that raise a text's concepts, by integrated gradients (Sundararajan, Taly and Yan, 2017)."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from tokenizers import Regex
@@ -11,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from ..data.tokens import choose_max_length, covering_tokens, encode_texts, plain_tokens, special_frame
 from ..pretrained import CBLLMForSequenceClassification
 from ..pretrained.backbones import evaluating
-from .decisions import Word
+from .decisions import Contribution, Word
 
 STEPS = 12
 GRADIENT_TOKENS = 1024
@@ -21,6 +23,20 @@ SMALLEST_SHARE = 0.2
 # A run of letters, or any other character. In scripts without spaces, only the tokens tell which belong together.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 WORDS = Split(Regex(rf"[\w&&[^{UNSPACED}]]+|(?=\S)\X"), "removed", invert=True)
+
+
+def add_words(
+    model: CBLLMForSequenceClassification, tokenizer: PreTrainedTokenizerBase, text: str, reasons: list[Contribution]
+) -> None:
+    """Of a text that needs windows only a reason's evidence is read, which bounds the time."""
+    is_long = len(plain_tokens(tokenizer, text)) > choose_max_length(model, tokenizer)
+    by_span = defaultdict(list)
+    for each in reasons:
+        by_span[(each.evidence.start, each.evidence.end) if is_long and each.evidence else (0, None)].append(each)
+    for (start, end), alike in by_span.items():
+        indices = [model.config.concept_names.index(each.name) for each in alike]
+        for each, words in zip(alike, word_scores(model, tokenizer, text[start:end], indices), strict=True):
+            each.words = [replace(word, start=start + word.start, end=start + word.end) for word in heaviest(words)]
 
 
 def word_scores(
@@ -81,8 +97,8 @@ def _integrated_gradients(
         for shares in ((torch.arange(STEPS) + 0.5) / STEPS).split(max(1, GRADIENT_TOKENS // len(ids))):
             with torch.enable_grad():
                 path = start.lerp(end, shares.to(start)[:, None, None]).requires_grad_()
-                states, window_rows, _ = model.encode(inputs_embeds=path, attention_mask=path.new_ones(path.shape[:2]))
-                logits = model.bottleneck.read(states, window_rows).sum(0)
+                states, mask, _ = model.encode(inputs_embeds=path, attention_mask=path.new_ones(path.shape[:2]))
+                logits = model.bottleneck.read(states, mask).concept_logits.sum(0)
                 for total, concept in zip(totals, concepts, strict=True):
                     (slope,) = torch.autograd.grad(logits[concept], path, retain_graph=True)
                     total += (slope.float() * (end - start).float()).sum((0, 2)).cpu()

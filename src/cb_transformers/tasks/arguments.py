@@ -58,7 +58,7 @@ class CBTrainingArguments(TrainingArguments):
     # Losses
     bottleneck_learning_rate: float = _argument(1e-2, "The learning rate of the new layers.")
     concept_loss_weight: float | None = _argument(
-        None, "The weight of the concepts' cross-entropy: 2 for texts, 1 for images, 0.3 for a language model."
+        None, "The weight of the concepts' cross-entropy: 4 for texts, 1 for images, 0.3 for a language model."
     )
     entropy_loss_weight: float = _argument(1.0, "Language model: the weight of the detector's negative entropy.")
     detection_loss_weight: float = _argument(1.0, "Language model: the weight of the detector's cross-entropy.")

@@ -216,7 +216,8 @@ class Recipe(ABC):
         known = torch.tensor(0)
         if "concept_labels" in batch:
             known = known_targets(batch["concept_labels"], self.model.bottleneck.exclusive)[1].sum()
-        return {"concept": known, "detection": known, "entropy": rows, "elastic_net": rows, "alignment": rows}
+        by_row = dict.fromkeys(("entropy", "elastic_net", "alignment"), rows)
+        return {"concept": known, "detection": known, "clause": torch.tensor(0)} | by_row
 
     def check_fit_rows(self, rows: Dataset) -> None:  # noqa: B027
         """Refuse training rows that lack something which the fits would then forget."""
@@ -296,6 +297,10 @@ class Task(ABC):
     @abstractmethod
     def summary(self, validation: Dataset | None, seed: int) -> Iterator[str]:
         """The lines with which `train` ends."""
+
+    def check_reasons(self, rows: Dataset, validation: Dataset | None) -> list[str]:
+        """Before `train` saves: note figures for the card, and return lines for the end of the summary."""
+        return []
 
     def template_keywords(self, keywords: Mapping[str, Any]) -> Collection[str]:
         return ()

@@ -24,12 +24,14 @@ from ..data.rows import (
     column_tensor,
     covering_sample,
     require_all,
+    sample_rows,
     with_array,
     with_loss_weights,
 )
 from ..data.sources import Source, read_chunks, source_name
 from ..data.table import Table, TableFormat
-from ..fitting.sparse_head import DEFAULT_PENALTY, best_thresholds, fit_sparse_head
+from ..fitting.margin import lowest_margin
+from ..fitting.sparse_head import DEFAULT_PENALTY, best_thresholds, fit_sparse_head, plain_signs
 from ..modeling.bottleneck import Intervention
 from ..pretrained import ConceptClassifier
 from ..reports.audit import TOP_EXAMPLES, Audit, AuditSettings
@@ -42,12 +44,13 @@ from ..reports.audit_classifier import (
     measure_recovery,
     random_direction_logits,
 )
+from ..reports.audit_reasons import measure_naming
 from ..reports.audit_truth import measure_text_truth
 from ..reports.decisions import Decider, Reading
 from ..reports.metrics import accuracy, compute_metrics, f1_scores
 from ..reports.overview import Overview, main_concepts, overview
 from ..reports.pages import Explanations
-from ..text import printable
+from ..text import counted, printable
 from .arguments import CBTrainingArguments
 from .base import TOO_FEW_ROWS, Prediction, Recipe, Setup, Task, epochs_for
 from .options import TrainOptions
@@ -55,7 +58,7 @@ from .options import TrainOptions
 logger = logging.get_logger(f"transformers.{__name__}")
 
 
-MOST_HEAD_ROWS = 100_000
+MOST_HEAD_ROWS, MOST_MARGIN_ROWS = 100_000, 5000
 
 
 class ClassifierSetup(Setup):
@@ -84,7 +87,11 @@ class ClassifierSetup(Setup):
         rows = read_data(source, self.options, splits, classes=self.classes, seed=self.options.seed)
         if not self.takes(rows):
             raise ValueError(f"The training rows and those of {source_name(source)} are not of one kind.")
-        return labeled_data(rows, self.options, classes=self.classes) if isinstance(rows, Table) else rows
+        if not isinstance(rows, Table):
+            return rows
+        return labeled_data(
+            rows, self.options, classes=self.classes, concepts=self.listed.names if self.listed else ()
+        )
 
     def config_fields(self) -> dict[str, Any]:
         """For `from_backbone`."""
@@ -110,8 +117,6 @@ class ClassifierRecipe(Recipe):
     """The class loss and the concept loss train everything together; then the head is fitted exactly."""
 
     task: "ClassifierTask"
-    # With a lighter concept loss or a slower head, the class loss gets its margins by bending the activations, and
-    # concepts light up for their whole class. A heavier concept loss costs accuracy.
     defaults: dict[str, Any] = {"concept_loss_weight": 2.0, "elastic_net_weight": DEFAULT_PENALTY}
     own_arguments: tuple[str, ...] = ("class_weights", "head_concepts_per_class")
     learning_rate_factors = {"head": 3.0}
@@ -165,6 +170,7 @@ class ClassifierRecipe(Recipe):
         if self.fits_head:
             self.task.fit_head(rows, penalty, args.head_concepts_per_class)
         self.task.fit_thresholds(rows)  # not on the validation rows, whose F1 is reported
+        self.task.fit_margin(validation or rows)
         self.task.remember_fit(penalty, args.head_concepts_per_class, args.class_weights)
 
     @property
@@ -216,7 +222,8 @@ class ClassifierTask(Task):
     def explain(self, inputs: Any, intervene: Intervention | None, top: int | None, **settings: Any) -> Any:
         inputs = inputs.tolist() if getattr(inputs, "ndim", None) == 1 else inputs
         is_single = not isinstance(inputs, Dataset | Sequence) or isinstance(inputs, str | bytes)
-        decider = Decider(self.model, top, settings.pop("label", None), settings.pop("against", None))
+        chosen = {name: settings.pop(name, None) for name in ("label", "against", "named_only")}
+        decider = Decider(self.model, top, **chosen)
         words, rows = settings.pop("words", None), [inputs] if is_single else inputs
         self.refuse(settings | {"words": not self.finds_words and words})
         words = self.finds_words and (is_single if words is None else words)
@@ -231,7 +238,7 @@ class ClassifierTask(Task):
     def predict(self, source: Source, form: TableFormat, intervene: Any, **settings: Any) -> Iterator[Prediction]:
         form, id_column = self._with_trained_columns(form), settings["id_column"]
         self.refuse({"words": not self.finds_words and settings["words"]})
-        decider = Decider(self.model, settings["top"], flip=settings["flip"])
+        decider = Decider(self.model, settings["top"], flip=settings["flip"], named_only=settings["named_only"])
         chunks = read_chunks(source, form, form.needs(labeled=False), form.splits(ANY_SPLIT))
         rows = cut = 0
         empty: list[str] = []
@@ -254,7 +261,7 @@ class ClassifierTask(Task):
             named = " and ".join(repr(table.header[column]) for column in columns)
             logger.info(f"Read {rows:,} rows of {table.source}: texts in {named}.")
         if cut:
-            logger.warning(f"{cut:,} of {rows:,} texts were cut to the length that the model was trained on.")
+            logger.warning(f"{cut:,} of {rows:,} texts were cut, since they are longer than the model reads.")
         if empty:
             logger.warning(f"{len(empty):,} of {rows:,} rows have no text, so no label. The first: {empty[0]}.")
 
@@ -279,11 +286,11 @@ class ClassifierTask(Task):
             )
             f1 = f1_scores(predicted, truth)
             scored = f"Accuracy {accuracy(predicted, truth):.3f}, macro F1 {np.nanmean(f1):.3f}"
-            yield f"{scored} on {len(validation):,} validation rows."
+            yield f"{scored} on {counted(len(validation), 'validation row')}."
             if cut := sum(rows.reading.cut or ()):
                 yield f"{cut:,} of them were cut. To read more of each, raise `max_length` or `max_windows`."
             for name, score, count in zip(names, f1, truth.sum(0), strict=True):
-                scores[name] = f" (F1 {score:.3f} on {count:,} rows)" if count else " (no validation row)"
+                scores[name] = f" (F1 {score:.3f} on {counted(count, 'row')})" if count else " (no validation row)"
         for name, concepts in main_concepts(self.model).items():
             yield f"\n{printable(name)}{scores[name]}"
             yield from (f"  {weight:+6.2f}  {printable(concept)}" for concept, weight in concepts.items())
@@ -294,6 +301,7 @@ class ClassifierTask(Task):
 
     def audit(self, report: Audit, data: Dataset, train_data: Dataset | None, settings: AuditSettings) -> None:
         test = self._labeled(data, settings.column, settings.label_column)
+        self.measure_reasons(report, test, settings.scorer)
         measure_decisions(report, test)
         if train_data is None:
             report.skip("It is fitted on training rows, and none were given.", *CONTROLS)
@@ -304,6 +312,9 @@ class ClassifierTask(Task):
         self.measure_truth(report, test, settings)
         measure_concepts(report, test, self.active_above)
         report.overview = self._overview(TOP_EXAMPLES, test.reading.concepts, self.shown(data, settings.column))
+
+    def measure_reasons(self, report: Audit, rows: Rows, scorer: Any) -> None:
+        measure_naming(report, rows)
 
     @property
     def active_above(self) -> float:
@@ -336,6 +347,7 @@ class ClassifierTask(Task):
         validation = rows if eval_data is None else prepare(eval_data)
         self.fit_head(rows, penalty, limit)
         self.fit_thresholds(validation)
+        self.fit_margin(validation)
         self.remember_fit(penalty, limit, weights)
 
     def fit_head(self, rows: Dataset, penalty: float, limit: int | None) -> None:
@@ -343,8 +355,11 @@ class ClassifierTask(Task):
         require_all(members := class_members(rows, config), config.class_names, "class")
         rows = covering_sample(rows, members, MOST_HEAD_ROWS)
         weights = column_tensor(rows, "loss_weights") if "loss_weights" in rows.column_names else None
-        concepts = self.concepts_to_fit(self.read(rows))
-        fit_sparse_head(self.model.bottleneck.head, concepts, column_tensor(rows, "labels"), weights, penalty, limit)
+        concepts, signs = self.concepts_to_fit(reading := self.read(rows)), None
+        if reading.plain_logits is not None:  # then the head need not be right everywhere, and can keep to plain sense
+            signs = plain_signs(concepts, class_members(rows, config), rivals=not config.multi_label)
+        labels = column_tensor(rows, "labels")
+        fit_sparse_head(self.model.bottleneck.head, concepts, labels, weights, penalty, limit, signs)
 
     def concepts_to_fit(self, reading: Reading) -> Tensor:
         return reading.concepts
@@ -353,8 +368,18 @@ class ClassifierTask(Task):
     def fit_thresholds(self, rows: Dataset) -> None:
         if (bottleneck := self.model.bottleneck).thresholds is not None:
             rows = covering_sample(rows, class_members(rows, self.model.config), MOST_HEAD_ROWS)
-            probabilities = bottleneck.head(self.read(rows).concepts).sigmoid().cpu()
-            bottleneck.thresholds.copy_(best_thresholds(probabilities, column_tensor(rows, "labels")).float())
+            reading = self.read(rows)
+            logits = bottleneck.head(reading.concepts) if reading.plain_logits is None else reading.plain_logits
+            bottleneck.thresholds.copy_(best_thresholds(logits.sigmoid().cpu(), column_tensor(rows, "labels")).float())
+
+    @torch.no_grad()
+    def fit_margin(self, rows: Dataset) -> None:
+        if hasattr(bottleneck := self.model.bottleneck, "margin"):
+            reading = self.read(sample_rows(rows, MOST_MARGIN_ROWS))
+            logits, plain_logits = bottleneck.head(reading.concepts), reading.plain_logits
+            assert plain_logits is not None
+            leads = bottleneck.leads(reading.concepts, logits)
+            bottleneck.margin.fill_(lowest_margin(leads, logits, plain_logits, bottleneck.thresholds))
 
     def remember_fit(self, penalty: float, limit: int | None, weights: ClassWeights) -> None:
         weights = (

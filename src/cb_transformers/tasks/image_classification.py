@@ -340,7 +340,9 @@ class ImageClassificationTask(ClassifierTask):
             yield from map(found.get, rows)
 
     def predict(self, source: Source, form: TableFormat, intervene: Any, **settings: Any) -> Iterator[Prediction]:
-        decider = Decider(self.model, settings.pop("top"), flip=settings.pop("flip"))
+        decider = Decider(
+            self.model, settings.pop("top"), flip=settings.pop("flip"), named_only=settings.pop("named_only")
+        )
         self.refuse(settings | {"text_column": form.text_columns or None})
         rows = self._images(source, form, form.splits(()), labeled=False)
         logger.info(f"Read {len(rows):,} images of {source_name(source)}.")

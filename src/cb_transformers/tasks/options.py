@@ -69,7 +69,7 @@ class TrainOptions(ConceptOptions):
     concepts: Location | ConceptsLike | None = concept_option(
         "The concepts, or a file of them; by default they are proposed.", type=Path | None
     )
-    budget: int | None = concept_option("The text-concept pairs to score: 8,000.", least=1)
+    budget: int | None = concept_option("The pairs to score: 12,000 of clauses to classify, else 8,000.", least=1)
     concepts_per_image: int | None = image_option("The most concepts that are active: 10.", least=1)
     alignment_weight: float | None = image_option("The paper's lambda: 0.75.", least=0)
     gate_temperature: float | None = image_option("The paper's tau: 0.5.", least=1e-3)
@@ -77,7 +77,8 @@ class TrainOptions(ConceptOptions):
     epochs: int | None = training_option("3 for texts, 20 for images, 1 to generate; more on few rows.", least=1)
     learning_rate: float | None = training_option("A text backbone's: by default, one that suits its size.", least=0)
     max_length: int | None = training_option("The tokens read at once: 256.", least=2)
-    max_windows: int | None = training_option("Read a longer text in up to this many windows.", least=1)
+    max_windows: int | None = training_option("Cut a text after this many windows: 256, and 4 in training.", least=1)
+    named_only: bool = training_option("Give no label where the concepts do not decide.", False)
     balance: bool = training_option("Let rare classes count as much as common ones.", False)
     head_concepts_per_class: int | None = training_option("The most concepts on which a class may depend.", least=1)
 

@@ -15,7 +15,7 @@ from ..data.table import refuse_options
 from ..data.tokens import DEFAULT_MAX_LENGTH, choose_max_length
 from ..labeling.chat import DEFAULT_WRITER, Chat, ChatModel
 from ..labeling.endpoint import ChatEndpoint
-from ..labeling.scorers import ChatScorer, CosineScorer, EntailmentScorer, Scorer, as_scorer
+from ..labeling.scorers import QUICK_SCORER, ChatScorer, CosineScorer, EntailmentScorer, Scorer, as_scorer
 from ..pretrained.sharing import ConceptModel
 from .arguments import CBTrainingArguments
 from .base import Recipe
@@ -42,7 +42,9 @@ def choose_writer(options: TrainOptions, device: torch.device) -> Chat:
     return ChatEndpoint(options.endpoint, options.writer)
 
 
-def choose_scorer(options: TrainOptions, device: torch.device, max_length: int = DEFAULT_MAX_LENGTH) -> Scorer:
+def choose_scorer(
+    options: TrainOptions, device: torch.device, max_length: int = DEFAULT_MAX_LENGTH, default: str = QUICK_SCORER
+) -> Scorer:
     """An entailment scorer reads as much of a text as the classifier will."""
     name, writer = options.scorer, choose_writer(options, device)
     if name == "chat":
@@ -53,8 +55,8 @@ def choose_scorer(options: TrainOptions, device: torch.device, max_length: int =
         return CosineScorer(device=device)
     if not isinstance(name, str | os.PathLike | None):
         return as_scorer(name)
-    model = [] if name in (None, "entailment") else [str(name)]
-    return EntailmentScorer(*model, max_length=max_length, max_windows=options.max_windows or 1, device=device)
+    model = default if name in (None, "entailment") else str(name)
+    return EntailmentScorer(model, max_length=max_length, max_windows=options.max_windows or 1, device=device)
 
 
 def default_learning_rate(model: ConceptModel, uses_peft: bool, small: float, power: float) -> float:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,28 +13,37 @@ from torch import Tensor
 
 from ..concepts import ConceptSet
 from ..data.batches import Batches, Collator
+from ..data.clause_labels import COLUMN as CLAUSE_LABELS
+from ..data.clause_labels import read_clause_labels, with_clause_inputs
 from ..data.columns import checked_texts, read_texts
-from ..data.rows import column_tensor, token_inputs, tokenize, with_array
+from ..data.rows import column_tensor, sample_rows, token_inputs, tokenize, with_array
 from ..data.tokens import DEFAULT_MAX_LENGTH, choose_max_length, choose_tokenizer, encode_texts, special_frame
 from ..fitting.sparse_head import DEFAULT_PENALTY
 from ..fitting.statistics import fix_standardization
+from ..labeling.clause_scoring import score_clauses
 from ..labeling.proposing import propose_concepts
-from ..labeling.scorers import ChatScorer, Scorer, automatic_concept_scorer
+from ..labeling.scorers import STRONG_SCORER, ChatScorer, Scorer, automatic_concept_scorer
 from ..labeling.scoring import score_concepts
 from ..modeling.pipelines import ConceptTextClassificationPipeline
 from ..pretrained import CBLLMForSequenceClassification
 from ..pretrained.backbones import evaluating
+from ..reports.audit import Audit
+from ..reports.audit_classifier import Rows
+from ..reports.audit_reasons import measure_reasons
 from ..reports.decisions import Decider, Explanation, Reading
+from ..reports.evidence import evidence_at
 from ..reports.onnx import write_onnx
-from ..reports.words import heaviest, word_scores
-from ..text import fold
+from ..reports.words import add_words
+from ..text import counted, fold, printable
 from .arguments import CBTrainingArguments
 from .classification import ClassifierRecipe, ClassifierSetup, ClassifierTask
 from .text import TEXT_ARGUMENTS, TEXT_OPTIONS, TextRecipe, choose_scorer, choose_writer
 
 DEFAULT_TEXT_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 
-STANDARDIZATION_ROWS = 256
+STANDARDIZATION_ROWS, CHECKED_ROWS = 256, 1000
+# A batch keeps all of its windows in memory for the backward pass.
+TRAINING_WINDOWS = 4
 
 # Texts are sorted by length within runs of this many, so that the first results come soon.
 SORTED_RUN = 2048
@@ -42,7 +51,7 @@ BATCH_TOKENS = 2048
 
 
 class TextClassifierSetup(ClassifierSetup):
-    own_options = (*ClassifierSetup.own_options, *TEXT_OPTIONS, "concepts_per_class", "max_windows")
+    own_options = (*ClassifierSetup.own_options, *TEXT_OPTIONS, "concepts_per_class", "max_windows", "named_only")
     max_length = DEFAULT_MAX_LENGTH
 
     def check(self, rows: Dataset) -> None:
@@ -66,13 +75,16 @@ class TextClassifierSetup(ClassifierSetup):
         )
 
     def label(self, rows: Dataset, validation: Dataset | None, concepts: ConceptSet) -> tuple[Dataset, Dataset | None]:
-        options = self.options
-        is_published = options.recipe == "published" and options.scorer is None
-        scorer = automatic_concept_scorer(self.device) if is_published else self._scorer()
-        return score_concepts(rows, concepts, scorer=scorer, budget=options.budget, seed=options.seed), validation
+        options, settings = self.options, self.options.given("budget", "seed")
+        if options.recipe == "published":
+            scorer = automatic_concept_scorer(self.device) if options.scorer is None else self._scorer()
+            return score_concepts(rows, concepts, scorer=scorer, **settings), validation
+        scorer = choose_scorer(options, self.device, default=STRONG_SCORER)
+        return score_clauses(rows, concepts, scorer=scorer, **settings), validation
 
     def build(self, concepts: ConceptSet) -> CBLLMForSequenceClassification:
-        fields = self.config_fields() | self.options.given("max_windows") | {"text_columns": self.text_columns}
+        fields = self.config_fields() | self.options.given("max_windows", "named_only")
+        fields["text_columns"] = self.text_columns
         return CBLLMForSequenceClassification.from_backbone(
             self.options.backbone or DEFAULT_TEXT_BACKBONE, concepts, **fields
         )
@@ -83,13 +95,14 @@ class TextClassifierRecipe(TextRecipe, ClassifierRecipe):
     # From MiniLM-L6 through the usual 2e-5 and 1e-5 of BERT and RoBERTa.
     learning_rate_curve = (11e6, 0.75)
     peft_task_type = "SEQ_CLS"
+    defaults = ClassifierRecipe.defaults | {"concept_loss_weight": 4.0}
+    how_to_label = "Add them with `score_clauses`, or in columns named after the concepts."
 
     def __init__(self, task: Any, args: CBTrainingArguments) -> None:
         super().__init__(task, args)
-        if self.model.config.max_windows > 1:  # then the model itself splits the rows that we prepare
-            self.model.config.update(
-                {"max_seq_length": self.max_length, "window_frame": special_frame(self.tokenizer)}
-            )
+        config = self.model.config
+        if config.reads_tokens or (config.max_windows or 1) > 1:  # the model itself splits the rows that we prepare
+            config.update({"max_seq_length": self.max_length, "window_frame": special_frame(self.tokenizer)})
 
     @classmethod
     def schedule(cls, *settings: Any) -> dict[str, Any]:  # type: ignore[override]
@@ -97,24 +110,28 @@ class TextClassifierRecipe(TextRecipe, ClassifierRecipe):
         return ClassifierRecipe.schedule(*settings) | super().schedule(*settings) | grouped
 
     def encode(self, data: Dataset) -> Dataset:
-        return tokenize(data, self.tokenizer, self.args.text_column, self.model.config.tokens_read(self.max_length))
+        length = self.model.config.tokens_read(self.max_length, TRAINING_WINDOWS)
+        return tokenize(data, self.tokenizer, self.args.text_column, length)
+
+    def prepare_training(self, data: Dataset) -> Dataset:
+        rows, config = super().prepare_training(data), self.model.config
+        if not config.reads_tokens or CLAUSE_LABELS not in data.column_names or "input_ids" in data.column_names:
+            return rows
+        labeled = read_clause_labels(data, config.concept_names)
+        return with_clause_inputs(rows, read_texts(data, self.args.text_column), labeled, self.tokenizer)
+
+    def term_counts(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        known = {"clause": batch["clause_scores"].isfinite().sum()} if "clause_scores" in batch else {}
+        return super().term_counts(batch) | known
 
     def before_step(self, rows: Dataset, step: int, total_steps: int) -> None:
-        if step > 0:
+        if step > 0 or self.model.bottleneck.fitted:
             return
         with evaluating(self.model):
-            if self.args.concept_loss_weight:
-                self._start_concepts(rows)
-            if not self.model.bottleneck.fitted:
-                batches = self._batches(rows, STANDARDIZATION_ROWS, "Measuring states")
-                states = torch.cat([self.model.encode(**token_inputs(batch))[0] for batch in batches])
-                fix_standardization(self.model.bottleneck, states.mean(0), states.var(0, correction=0))
-
-    def _start_concepts(self, rows: Dataset) -> None:
-        """Start each untrained concept at its prior, which a bias would take hundreds of steps to learn."""
-        bottleneck = self.model.bottleneck
-        untrained = ~bottleneck.reader.weight.any(1) | (bottleneck.fitted == 0)
-        bottleneck.reader.bias[untrained] = self._prior(rows).logit(eps=0.01).to(bottleneck.kept)[untrained]
+            batches = self._batches(rows, STANDARDIZATION_ROWS, "Measuring states")
+            encoded = (self.model.encode(**token_inputs(batch)) for batch in batches)
+            states = torch.cat([states[mask.to(states.device)] for states, mask, _ in encoded])
+            fix_standardization(self.model.bottleneck, states.mean(0), states.var(0, correction=0))
 
 
 class PublishedTextClassifierRecipe(TextClassifierRecipe):
@@ -161,9 +178,6 @@ class PublishedTextClassifierRecipe(TextClassifierRecipe):
             counts["concept"] = (batch["concept_labels"] > 0).any(-1).sum()
         return counts
 
-    def _start_concepts(self, rows: Dataset) -> None:
-        """These concepts are no probabilities, so they have no prior to start from."""
-
 
 class TextClassificationTask(ClassifierTask):
     description = "a text classifier"
@@ -183,31 +197,28 @@ class TextClassificationTask(ClassifierTask):
         return tokenize(data, self.tokenizer, column, self._length)
 
     def read(self, rows: Dataset | list[dict[str, Any]]) -> Reading:
-        model, logits, states = self.model, [], []
+        model, found = self.model, []
         batches = Batches(
             rows, Collator(self.tokenizer.pad_token_id or 0), most_rows=self.batch_size, most_tokens=BATCH_TOKENS
         )
         with evaluating(model):
             for batch in batches.on(model.device, "Reading"):
-                pooled, window_rows, _ = model.encode(**token_inputs(batch))
-                logits.append(model.bottleneck.read(pooled, window_rows))
-                if window_rows is not None:
-                    sums = pooled.new_zeros(len(logits[-1]), pooled.shape[1]).index_add(0, window_rows, pooled)
-                    pooled = sums / window_rows.bincount()[:, None]
-                states.append(pooled)
-            concept_logits = batches.in_order(logits)
-            return Reading(model.bottleneck.activate(concept_logits), batches.in_order(states), concept_logits)
+                found.append(model.bottleneck.read(*model.encode(**token_inputs(batch))[:2])[1:])
+            logits, peaks, states, plain_logits = (
+                None if parts[0] is None else batches.in_order(parts) for parts in zip(*found, strict=True)
+            )
+            assert states is not None
+            return Reading(model.bottleneck.activate(logits), states, logits, None, plain_logits, peaks)
 
-    def _read_runs(self, texts: Sequence[str]) -> Iterator[Reading]:
+    def _read_runs(self, texts: Sequence[str]) -> Iterator[tuple[Reading, list[list[int]]]]:
         for start in range(0, len(texts), SORTED_RUN):
             tokens, cut = encode_texts(self.tokenizer, texts[start : start + SORTED_RUN], self._length)
             if [] in tokens:
                 raise ValueError(f"Text {start + tokens.index([])} has no tokens.")
-            yield self.read([{"input_ids": ids} for ids in tokens])._replace(cut=cut)
+            yield self.read([{"input_ids": ids} for ids in tokens])._replace(cut=cut), tokens
 
     def read_data(self, data: Dataset, column: str) -> Reading:
-        concepts, states, logits, cut = zip(*self._read_runs(read_texts(data, column)), strict=True)
-        return Reading(torch.cat(concepts), torch.cat(states), torch.cat(logits), list(chain(*cut)))
+        return Reading.joined(reading for reading, _ in self._read_runs(read_texts(data, column)))
 
     def concepts_to_fit(self, reading: Reading) -> Tensor:
         with evaluating(bottleneck := self.model.bottleneck):
@@ -217,22 +228,60 @@ class TextClassificationTask(ClassifierTask):
     def explanations(self, decider: Decider, inputs: Any, intervene: Any, words: bool) -> Iterator[Explanation]:
         texts = read_texts(inputs, "text") if isinstance(inputs, Dataset) else checked_texts(inputs, "`inputs`")
         rule, done = decider.rule(intervene, len(texts)), 0
-        for reading in self._read_runs(texts):
-            rows = slice(done, done := done + len(reading.concepts))
-            for text, explanation in zip(texts[rows], decider.decide(reading, rule[rows]), strict=True):
+        places = {name: place for place, name in enumerate(decider.names)}
+        for reading, tokens in self._read_runs(texts):
+            rows = slice(done, done := done + len(tokens))
+            peaks = None if reading.peaks is None else reading.peaks.cpu().numpy()
+            for row, (text, explanation) in enumerate(
+                zip(texts[rows], decider.decide(reading, rule[rows]), strict=True)
+            ):
                 explanation.subject = text
-                # The words of a concept that was set had no say.
+                # The text had no say in a concept that was set.
                 read = [each for each in explanation.concepts if each.name not in (explanation.intervened or ())]
-                if words and read:
-                    indices = [decider.names.index(each.name) for each in read]
-                    for each, scored in zip(read, word_scores(self.model, self.tokenizer, text, indices), strict=True):
-                        each.words = heaviest(scored)
+                if read and peaks is not None:
+                    at = [peaks[row, places[each.name]] for each in read]
+                    for each, evidence in zip(
+                        read, evidence_at(self.tokenizer, text, len(tokens[row]), at), strict=True
+                    ):
+                        each.evidence = evidence
+                if read and words:
+                    add_words(self.model, self.tokenizer, text, read)
                 yield explanation
 
+    def measure_reasons(self, report: Audit, rows: Rows, scorer: Any) -> None:
+        decider = Decider(self.model, top=1, flip=False, named_only=False)
+        explain = partial(self.explanations, decider, intervene=None, words=False)
+        measure_reasons(report, rows, scorer, explain)
+
+    def check_reasons(self, rows: Dataset, validation: Dataset | None) -> list[str]:
+        data, kind = (
+            (sample_rows(rows, CHECKED_ROWS), "training") if validation is None else (validation, "validation")
+        )
+        report, checked = Audit(len(data)), self._labeled(data, "text", "label")
+        self.measure_reasons(report, checked, "auto")
+        self.model.record_figures(report.figure_dicts(), f"{len(data):,} {kind} rows")
+        lines = [f"\nOn {counted(len(data), f'{kind} row')}:"]
+        lines += ["Warning: " * each.flagged + each.sentence for each in report.figures.values()]
+        if why := report.unmeasured.get("reason_precision"):
+            lines.append(f"No reason was checked. {why}")
+        is_read = self.read_data(sample_rows(rows, CHECKED_ROWS), "text").concepts.any(0).tolist()
+        doubts = {
+            name: "never found"
+            for name, found in zip(self.model.config.concept_names, is_read, strict=True)
+            if not found
+        }
+        for each in report.tables.get("reasons_by_concept", ()):
+            if each["unreliable"]:
+                doubts[each["concept"]] = f"{each['true']:.0%} of {each['shown']} confirmed"
+        if doubts:
+            lines.append("These concepts were not read reliably. Reword, label or drop them:")
+        return lines + [f"  {printable(name)} ({why})" for name, why in doubts.items()]
+
     def export(self, path: str | os.PathLike) -> None:
-        if self.model.config.max_windows > 1:
-            raise ValueError("A model that reads in windows cannot be exported: their number depends on the texts.")
-        mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
+        config = self.model.config
+        # Of a model with windows, more than two: the exporter takes a size of 1 for fixed.
+        length = min(config.tokens_read(size := config.max_seq_length or 5), 3 * size)
+        mask = (torch.arange(length) < torch.tensor([[length], [length // 2 + 1]])).long()
         write_onnx(
             self.model, {"input_ids": torch.full_like(mask, 5), "attention_mask": mask}, ["batch", "tokens"], path
         )

@@ -32,6 +32,7 @@ from .streams import first_rows, prepare_stream, rows_to_fit
 
 TERM_WEIGHTS = {
     "concept": "concept_loss_weight",
+    "clause": "concept_loss_weight",
     "detection": "detection_loss_weight",
     "entropy": "entropy_loss_weight",
     "elastic_net": "elastic_net_weight",

@@ -1,0 +1,25 @@
+"""The lead from which a decision is left to the concepts."""
+
+from torch import Tensor
+
+LEAST_MARGIN = 1.0
+# The accuracy that named decisions may cost if the plain head's probabilities are right. They are too sure of
+# themselves, so the real cost is smaller.
+TOLERATED_LOSS = 0.005
+
+
+def lowest_margin(leads: Tensor, logits: Tensor, plain_logits: Tensor, thresholds: Tensor | None) -> float:
+    """The lowest at which overruling the plain head costs no more than is tolerated.
+
+    It reads no label: there are too few errors in a held-out set to go by, and its accuracy stays an honest figure.
+    """
+    if thresholds is None:
+        chances = plain_logits.softmax(-1)
+        costs = chances.amax(-1) - chances.gather(1, logits.argmax(-1, keepdim=True))[:, 0]
+    else:
+        chances = plain_logits.sigmoid()
+        differs = (logits.sigmoid() > thresholds) != (chances > thresholds)
+        costs = (differs * (2 * chances - 1).abs()).amax(-1)
+    leads, order = leads.sort(descending=True)
+    too_costly = leads[costs[order].cumsum(0) > TOLERATED_LOSS * len(leads)]
+    return max(LEAST_MARGIN, float(too_costly[0]) + 1e-3) if len(too_costly) else LEAST_MARGIN

@@ -1,0 +1,132 @@
+"""Labeling a data set's texts clause by clause, which tells a text classifier where each concept is."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+
+import numpy as np
+from datasets import Dataset
+from numpy.typing import NDArray
+from transformers.utils import logging
+
+from ..clauses import clause_spans
+from ..concepts import ConceptSet, ConceptsLike
+from ..data.clause_labels import highest_labels, with_clause_labels
+from ..data.columns import read_texts, require_dataset
+from ..data.concept_labels import label_sources, read_concept_labels, with_concept_labels
+from .rounds import Floats, Rounds
+from .scorers import STRONG_SCORER, UNRELATED, CosineScorer, EntailmentScorer, Scorer, ScorerLike, as_scorer
+
+logger = logging.get_logger(f"transformers.{__name__}")
+
+DEFAULT_BUDGET = 12_000
+FEWEST_PAIRS_PER_CONCEPT = 200
+# With fewer scores than this for each clause, most of those that have a concept would go unscored.
+PAIRS_PER_CLAUSE = 2
+
+# Model-written, about all kinds of things. They show how the scorer answers where a concept is absent.
+BACKGROUND = (
+    *UNRELATED,
+    "The sequel is funnier and warmer than the original.",
+    "The battery died after two days.",
+    "These headphones sound wonderful.",
+    "The last three chapters drag badly.",
+)
+# Verdicts on nothing. What they share is taken out of the embeddings, which leaves what a clause is about.
+VERDICTS = (
+    ("It was good.", "It was great.", "It was excellent.", "It was wonderful.", "I loved it."),
+    ("It was bad.", "It was terrible.", "It was awful.", "It was disappointing.", "I hated it."),
+)
+
+
+def score_clauses(
+    data: Dataset,
+    concepts: ConceptsLike,
+    *,
+    scorer: ScorerLike = "entailment",
+    budget: int | None = None,
+    text_column: str = "text",
+    seed: int = 0,
+) -> Dataset:
+    """Label a text classifier's rows as `train` does: return `data` with `concept_labels` and `clause_labels`.
+
+    Labels that `data` already has are kept: those in a column named after a concept, and those in an earlier
+    `concept_labels`. The class in `label` is never read. Scores are cached on disk as they come.
+
+    Args:
+        data: Rows of texts.
+        concepts: A `ConceptSet`, or the list or mapping that would build one. Pass all of a model's together, since
+            they compete for each clause.
+        scorer: As in `score_concepts`, but "entailment" is a larger model.
+        budget: How many clause-concept pairs to have scored: by default 12,000, or 200 a concept if that is more. That
+            labels up to half as many clauses. Any other rows stay NaN, and teach the class alone.
+        text_column: The column of texts.
+        seed: The seed of the draw of rows.
+
+    Returns:
+        The same rows, each with a mapping from concept to label, and a list of clauses with theirs.
+
+    Example:
+        ```python
+        rows = cbt.score_clauses(rows, ["The food was bad.", "The wait was long."])
+        ```
+    """
+    concepts = ConceptSet(concepts)
+    scorer = EntailmentScorer(STRONG_SCORER) if scorer == "entailment" else as_scorer(scorer)
+    require_dataset(data)
+    texts, given = read_texts(data, text_column), read_concept_labels(data, concepts.names, [text_column])
+    if not (due := np.flatnonzero(np.isnan(given).any(0)).tolist()):
+        return with_concept_labels(data, given, concepts.names, label_sources(data))
+    if budget is None:
+        budget = max(DEFAULT_BUDGET, FEWEST_PAIRS_PER_CONCEPT * len(due))
+    if budget < len(due):
+        raise ValueError(f"A budget of {budget} pairs is less than one for each of the {len(due)} concepts.")
+
+    by_row = _clauses_of_some(
+        texts, np.flatnonzero(np.isnan(given).any(1)), budget // min(PAIRS_PER_CLAUSE, len(due)), seed
+    )
+    places = {clause: place for place, clause in enumerate(dict.fromkeys(chain(*by_row)))}
+    labels = np.full((len(places), len(concepts)), np.nan, dtype=np.float32)
+    if places:
+        wanted = ConceptSet([concepts[index] for index in due]).descriptions
+        labels[:, due] = _label(list(places), wanted, scorer, budget, seed)
+    if missing := [repr(concepts[index].name) for index in due if not (labels[:, index] > 0.5).any()]:
+        logger.warning(f"The scorer found these concepts in no clause, so reword or drop them: {', '.join(missing)}")
+
+    for row, clauses in enumerate(by_row):
+        if clauses:
+            found = highest_labels(labels[[places[clause] for clause in clauses]])
+            given[row] = np.where(np.isnan(given[row]), found, given[row])
+    sources = list(dict.fromkeys([*label_sources(data), scorer.description]))
+    data = with_concept_labels(data, given, concepts.names, sources)
+    return with_clause_labels(data, by_row, labels[[places[clause] for clause in chain(*by_row)]], concepts.names)
+
+
+def _clauses_of_some(texts: Sequence[str], rows: NDArray[np.intp], most: int, seed: int) -> list[list[str]]:
+    """The clauses of `rows`, drawn at random until there are `most` different ones, and none for the others."""
+    by_row: list[list[str]] = [[] for _ in texts]
+    seen: set[str] = set()
+    for row in np.random.default_rng(seed).permutation(rows):
+        by_row[row] = [texts[row][start:end] for start, end in clause_spans(texts[row])]
+        seen.update(by_row[row])
+        if len(seen) >= most:
+            break
+    return by_row
+
+
+def _label(clauses: list[str], descriptions: list[str], scorer: Scorer, budget: int, seed: int) -> Floats:
+    if isinstance(scorer, CosineScorer):
+        return scorer.score(clauses, descriptions, np.ones((len(clauses), len(descriptions)), dtype=bool))
+    own, clauses = len(clauses), [*clauses, *BACKGROUND]
+    embeddings = (embed := scorer.shortlister.embed)(clauses)
+    center = embeddings[:own].mean(0)
+    verdicts = np.linalg.qr(np.stack([embed(each).mean(0) - center for each in VERDICTS], axis=1)).Q
+
+    def subjects(vectors: Floats) -> Floats:
+        vectors = (vectors - center) - (vectors - center) @ verdicts @ verdicts.T
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-6)
+
+    cosines = subjects(embeddings) @ subjects(embed(descriptions, as_queries=True)).T
+    rounds = Rounds(embeddings, cosines, np.arange(len(clauses)) >= own)
+    rounds.spend(partial(scorer.score, clauses, descriptions), budget, seed)
+    return rounds.labels()[:own]
