@@ -34,6 +34,7 @@ HUB_NAMES = {
     "encoder": [
         "sentence-transformers/all-MiniLM-L6-v2",
         "MoritzLaurer/deberta-v3-xsmall-zeroshot-v1.1-all-33",
+        "MoritzLaurer/deberta-v3-base-zeroshot-v2.0",
         "cross-encoder/nli-deberta-v3-xsmall",
         "facebook/bart-large-mnli",
         "FacebookAI/roberta-base",
@@ -192,7 +193,7 @@ def test_the_default_models_learn_a_concept(tmp_path):
     rude = [f"The {who} {what}." for who in ("waiter", "host") for what in ("insulted us", "yelled at me")]
     tasty = [f"The {what} was {how}." for what in ("soup", "cake") for how in ("superb", "very tasty")]
     rows = Dataset.from_dict({"text": rude + tasty, "label": ["bad"] * 4 + ["good"] * 4})
-    model = cbt.train(rows, tmp_path, concepts=["The staff were rude.", "The food was delicious."], epochs=4)
+    model = cbt.train(rows, tmp_path, concepts=["The staff were rude.", "The food was delicious."], epochs=12)
     batch = model.processing_class(["Our waitress shouted at us.", "The pie was lovely."], padding=True)
     out = model(**batch.convert_to_tensors("pt").to(model.device))
     assert out.logits.argmax(1).tolist() == [0, 1]

@@ -104,9 +104,26 @@ def scrambled(model):
         for name, tensor in model.bottleneck.state_dict().items():
             if name in ("state_std", "strength", "off_strength"):
                 tensor.add_(torch.rand(tensor.shape, generator=generator))
+            elif name in ("present_above", "certainty"):
+                tensor.zero_()
+            elif name == "margin":  # which names every decision
+                tensor.fill_(-1)
+            elif name.startswith("plain"):
+                tensor.copy_(torch.randn(tensor.shape, generator=torch.Generator().manual_seed(2)))
             elif name not in ("kept", "fitted"):
                 scale = 1.0 if name.startswith(("up", "head")) else 0.1
                 tensor.copy_(scale * torch.randn(tensor.shape, generator=generator))
+    return model
+
+
+def selective(model):
+    """A scrambled text classifier that finds some concepts absent, and leaves some decisions unnamed."""
+    bottleneck = scrambled(model).bottleneck
+    with torch.no_grad():
+        bottleneck.reader.weight.mul_(5)
+        bottleneck.reader.bias.fill_(-2)
+        for name, value in {"present_above": 0.6, "certainty": 0.7, "margin": 0.3}.items():
+            getattr(bottleneck, name).fill_(value)
     return model
 
 

@@ -378,8 +378,8 @@ def export_onnx(model: ConceptClassifier, path: str | os.PathLike) -> None:
     """Write a classifier as an ONNX graph, for any batch size and any length of text.
 
     Its inputs are `input_ids` and `attention_mask`, or `pixel_values`; and `intervene`, of the shape
-    `(batch, concepts)`, with NaN for "leave alone". Its outputs are `logits`, `concepts`, `named` and, as in
-    `forward`, `evidence_tokens`. The names of the concepts and of the labels are in its metadata, as JSON.
+    `(batch, concepts)`, with NaN for "leave alone". Its outputs are `logits` and `concepts` and, if the model has
+    a plain head, `named` and `evidence_tokens`. The names of the concepts and labels are in its metadata, as JSON.
 
     Args:
         model: A text or image classifier in float32.

@@ -5,17 +5,15 @@ from itertools import pairwise
 
 Span = tuple[int, int]
 
-SENTENCE_END = re.compile(r"""(?:[.!?…؟।]\s?)*[.!?…؟।]+["'”’)]*(?=\s)|[。！？；;]+|\n""")
-PAUSE = re.compile(
-    r"[,:،](?=\s)|[，：]|\s(?:[-–—]\s?)+(?=\s)|—|\s(?=(?:but|although|though|however|whereas|yet|except)\b)"
-    r"|\s(?=and (?:the|our|my|their|i|we|it|they)\b)",
-    re.IGNORECASE,
-)
+SENTENCE_END = re.compile(r"""[.!?…؟।]["'”’)]*(?=\s)(?! [.!?])|[。！？；;]+|\n""")
+TURN = re.compile(r"(?:but|although|though|however|whereas|yet|except|and (?:the|our|my|their|i|we|it|they))\b", re.I)
+PAUSE = re.compile(rf"[,:،](?=\s)|[，：]|\s(?:[-–—]\s?)+(?=\s)|—|\s(?={TURN.pattern})", re.I)
 # In scripts without spaces, two characters count as a word.
 WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{1,2}|[^\W_]+(?:['’][^\W_]+)?")
 # A shorter part says nothing alone, as in "The food, however, was bad".
 FEWEST_WORDS = 3
 MOST_WORDS = 40
+MOST_JOINED_CHARACTERS = 160
 
 
 def clause_spans(text: str) -> list[Span]:
@@ -30,6 +28,17 @@ def clause_spans(text: str) -> list[Span]:
     for start, end in pairwise(cuts):
         if stripped := text[start:end].strip():
             spans.append((start := text.index(stripped, start), start + len(stripped)))
+    return spans
+
+
+def evidence_spans(text: str) -> list[Span]:
+    """The clauses, but joined where only a mark parts them: a list or an aside says little without its neighbor."""
+    spans: list[Span] = []
+    for start, end in clause_spans(text):
+        is_paused = spans and text[spans[-1][1] - 1] in ",:;-–—" and "\n" not in text[spans[-1][1] : start]
+        if is_paused and not TURN.match(text, start) and end - spans[-1][0] <= MOST_JOINED_CHARACTERS:
+            start = spans.pop()[0]
+        spans.append((start, end))
     return spans
 
 

@@ -31,11 +31,13 @@ def json_lines(*arguments):
 def folder(tmp_path_factory):
     """Holds a table whose concepts are all labeled, so that no scorer is needed, and a model trained on it."""
     folder = tmp_path_factory.mktemp("cli")
-    table = tiny.class_data(120).to_pandas().fillna(0).rename(columns={"text": "Words", "label": "Place"})
+    table = tiny.class_data(120).to_pandas().rename(columns={"text": "Words", "label": "Place"})
+    for index, name in enumerate(tiny.CONCEPTS):
+        table[name] = (table.index % 3 == index) * 1
     table.to_csv(folder / "rows.csv", sep=";", index=False)
     (folder / "concepts.txt").write_text("\n".join(tiny.CONCEPTS))
     tiny.save_backbone(folder / "backbone", "bert")
-    result = run(*train_command(folder), "--out", folder / "model", "--epochs", 6, "--max-length", 12)
+    result = run(*train_command(folder), "--out", folder / "model", "--epochs", 12, "--max-length", 12)
     (folder / "summary.txt").write_text(result.stdout)
     (folder / "notes.txt").write_text(result.stderr)
     return folder
@@ -49,15 +51,22 @@ def train_command(folder):
 
 
 def test_train_prints_its_scores_and_main_concepts_and_nothing_else(folder):
-    scores, indoors, outdoors = (folder / "summary.txt").read_text().split("\n\n")
+    scores, indoors, outdoors, reasons = (folder / "summary.txt").read_text().split("\n\n")
     assert scores == "Accuracy 1.000, macro F1 1.000 on 12 validation rows."
     assert indoors.startswith("indoors (F1 1.000 on 4 rows)\n   +")
     assert indoors.splitlines()[1].endswith("food")
     assert outdoors.startswith("outdoors (F1 1.000 on 8 rows)")
+    assert reasons.splitlines() == [
+        "On 12 validation rows:",
+        "The concepts make 100% of the decisions, and only those have reasons.",
+        "By your labels, 12 of 12 top reasons are true (100%).",
+    ]
+    card = (folder / "model" / "README.md").read_text()
+    assert ("| named share | 1 |" in card, "| reason precision | 1 |" in card) == (True, True)
 
 
 def test_predictions_keep_their_rows_and_add_up_to_the_models_logits(folder, tmp_path):
-    texts = ["ball", "soup bread " * 20, "", "cake oven the", "ball"]
+    texts = ["ball", "soup bread " * 2000, "", "cake oven the", "ball"]
     (tmp_path / "new.csv").write_text("Key,Words\n" + "\n".join(f"00{n},{text}" for n, text in enumerate(texts)))
     rows = json_lines(folder / "model", tmp_path / "new.csv", "--id-column", "key", "--top", 1)
     assert [(row["id"], row["label"], row.get("truncated")) for row in rows] == [
@@ -74,14 +83,23 @@ def test_predictions_keep_their_rows_and_add_up_to_the_models_logits(folder, tmp
             assert (row["logit"], row["score"]) == pytest.approx(
                 (logits.max().item(), logits.softmax(-1).max().item()), abs=1e-4
             )
-            (concept,) = row["concepts"]
-            assert row["bias"] + concept["contribution"] + row["remainder"] == pytest.approx(row["logit"], abs=1e-5)
+            listed = sum(each["contribution"] for each in row["concepts"])
+            assert len(row["concepts"]) == row["named"]
+            assert row["bias"] + listed + row["remainder"] == pytest.approx(row["logit"], abs=1e-5)
+
+
+def test_predict_gives_evidence_and_can_abstain(folder, tmp_path):
+    (tmp_path / "new.txt").write_text("the a of . soup bread cake\nthe")
+    for flags, label in (((), True), (("--named-only",), False)):
+        printed = run("predict", folder / "model", tmp_path / "new.txt", *flags).stdout
+        rows = [(bool(row["label"]), row["named"], row["evidence"]) for row in csv.DictReader(io.StringIO(printed))]
+        assert rows == [(True, "yes", "soup bread cake"), (label, "no", "")]
 
 
 def test_commands_say_what_they_read_and_which_rows_were_cut(folder, tmp_path):
     said = "rows.csv: texts in 'Words'; 2 classes in 'Place', ['indoors', 'outdoors']; labels for 3 concepts.\n"
     assert said in (folder / "notes.txt").read_text()
-    (tmp_path / "new.txt").write_text("ball\n" + "soup " * 20)
+    (tmp_path / "new.txt").write_text("ball\n" + "soup " * 4000)
     result = run("predict", folder / "model", tmp_path / "new.txt")
     assert [row["truncated"] for row in csv.DictReader(io.StringIO(result.stdout))] == ["no", "yes"]
     assert "Read 2 rows of" in result.stderr

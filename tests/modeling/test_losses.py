@@ -30,12 +30,17 @@ def penalties(weights):
     return [0.99 * abs(weight) + 0.005 * weight**2 for row in weights.tolist() for weight in row]
 
 
+def plain_logits(model, texts):
+    return model.bottleneck.read(*model.encode(**tiny.batch(model, texts))[:2]).plain_logits.tolist()
+
+
 def test_the_classifiers_terms_have_their_values():
     model, labels, targets = tiny.scrambled(tiny.classifier()), [1, 0, 1], [[1, 0.25, NAN], [NAN] * 3, [NAN, NAN, 0]]
     out = model(**tiny.batch(model), labels=torch.tensor(labels), concept_labels=torch.tensor(targets))
     p = out.predicted_concepts.tolist()
 
-    task = mean(-math.log(softmax(row)[label]) for row, label in zip(out.logits.tolist(), labels, strict=True))
+    heads = (out.logits.tolist(), plain_logits(model, tiny.TEXTS))
+    task = sum(mean(-math.log(softmax(row)[label]) for row, label in zip(each, labels, strict=True)) for each in heads)
     concept = mean([binary_entropy(p[0][0], 1), binary_entropy(p[0][1], 0.25), binary_entropy(p[2][2], 0)])
     assert out.loss.item() == pytest.approx(task, rel=1e-4)
     assert {name: term.item() for name, term in out.loss_terms.items()} == pytest.approx(
@@ -46,8 +51,9 @@ def test_the_classifiers_terms_have_their_values():
 def test_a_multi_label_classifiers_loss_is_binary():
     model = tiny.scrambled(tiny.classifier(problem_type="multi_label_classification"))
     out = model(**tiny.batch(model, ["soup"]), labels=torch.tensor([[1.0, 0.0]]))
-    first, second = sigmoids(out.logits[0].tolist())
-    assert out.loss.item() == pytest.approx(mean([binary_entropy(first, 1), binary_entropy(second, 0)]), rel=1e-4)
+    heads = map(sigmoids, (out.logits[0].tolist(), *plain_logits(model, ["soup"])))
+    expected = sum(mean([binary_entropy(first, 1), binary_entropy(second, 0)]) for first, second in heads)
+    assert out.loss.item() == pytest.approx(expected, rel=1e-4)
 
 
 @torch.no_grad()
@@ -96,7 +102,7 @@ def moved_by(model, loss):
 @pytest.mark.parametrize(
     ("build", "term", "layers"),
     [
-        (tiny.classifier, "task", {"pretrained", "reader", "head"}),
+        (tiny.classifier, "task", {"pretrained", "plain", "head"}),
         (tiny.classifier, "concept", {"pretrained", "reader"}),
         (tiny.classifier, "elastic_net", {"head"}),
         (tiny.language_model, "task", {"pretrained", "reader", "up", "low_rank_in", "low_rank_out"}),

@@ -12,6 +12,7 @@ from ..processes import forked
 
 # The hooks that transformers' guides tell a custom model or pipeline to define.
 DOCUMENTED = {"_init_weights", "_tied_weights_keys", "_sanitize_parameters", "_forward"}
+DOCUMENTED |= {"_asdict", "_replace"}  # of a named tuple
 MODELS = {"cbllm_classifier": tiny.classifier, "cbllm_causal_lm": tiny.language_model, "viral": tiny_vision.classifier}
 
 

@@ -69,9 +69,9 @@ def test_no_tokenizer_is_made_up_for_a_folder_without_one(tmp_path):
 def test_a_newer_format_is_refused(build, tmp_path):
     build().save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    assert config["format_version"] == 1
-    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 2}))
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    assert config["format_version"] == 2
+    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 3}))
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         AutoModel.from_pretrained(tmp_path)
 
 

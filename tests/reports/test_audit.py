@@ -72,14 +72,20 @@ def test_shuffled_names_are_flagged_though_the_accuracy_is_the_same(model, own_l
     model.config.concept_names = model.config.concept_names[::-1]
     shuffled = cbt.audit(model, data, scorer=WordScorer())
     assert (true.flags, true["accuracy"]) == ([], shuffled["accuracy"])
-    assert "concept_auc_within_class" in shuffled.flags
-    assert str(shuffled).splitlines()[1].startswith("Warning: The concepts barely follow their names.")
+    assert shuffled.flags[:2] == ["reason_precision", "concept_auc_within_class"]
+    assert str(shuffled).splitlines()[1].startswith("Warning: Many reasons are false.")
+    assert list(true.to_dict())[:2] == ["named_share", "reason_precision"]
+    assert true["reason_precision"].value > 0.95
+    by_concept = shuffled.tables["reasons_by_concept"]
+    assert {row["concept"] for row in by_concept if row["unreliable"]} == {"sport", "sky"}
+    weighed = np.average([row["true"] for row in by_concept], weights=[row["shown"] for row in by_concept])
+    assert shuffled["reason_precision"].value == pytest.approx(weighed)
 
 
 def test_concepts_that_never_apply_are_flagged(model):
     model.config.concept_names = ["walrus", "teapot", "The text is about the outdoors."]
     report = cbt.audit(model, TEST, scorer=WordScorer())
-    assert report.flags == ["top_example_precision"]
+    assert report.flags == ["reason_precision", "top_example_precision"]
     assert "no concept is present" in report.unmeasured["concept_auc"]
     assert report["class_name_concepts"].value == 1
 

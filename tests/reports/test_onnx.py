@@ -45,10 +45,32 @@ def test_onnx_runtime_gives_the_models_logits_and_concepts(build, batch, tmp_pat
 
 
 @pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        pytest.param({"problem_type": "multi_label_classification"}, marks=pytest.mark.slow),
+        pytest.param({"format_version": 1, "max_windows": 9}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_graph_reads_in_windows_and_says_what_is_named(config, tmp_path):
+    model = tiny.classifier(max_seq_length=6, window_frame=[0, 0], **config)
+    model = (tiny.selective if model.config.reads_tokens else tiny.scrambled)(model)
+    cbt.export_onnx(model, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
+    names, texts = [each.name for each in session.get_outputs()], list(tiny.topic_data(24)["text"])
+    assert names == ["logits", "concepts", *["named", "evidence_tokens"] * model.config.reads_tokens]
+    for rows in (["soup"], ["the ball and the goal is"], [" ".join(texts[:5]), *tiny.TEXTS], texts):
+        batch = tiny.batch(model, rows)
+        feed = {name: values.numpy() for name, values in batch.items()}
+        found = session.run(names, feed | {"intervene": np.full((len(rows), 3), np.nan, np.float32)})
+        for name, values in zip(names, found, strict=True):
+            np.testing.assert_allclose(values, model(**batch)[name].detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
     ("build", "message"),
     [
         (tiny.language_model, "two classifiers"),
-        (lambda: tiny.classifier(max_windows=2), "windows"),
         (lambda: vision.classifier("siglip2"), "any shape"),
     ],
 )

@@ -16,10 +16,11 @@ from transformers import AutoModel, AutoTokenizer
 
 import cb_transformers as cbt
 from cb_transformers.fitting.sparse_head import best_thresholds
-from cb_transformers.modeling.modeling_cbllm_classifier import cubed_cosine_loss, window_positions
+from cb_transformers.modeling.modeling_cbllm_classifier import cubed_cosine_loss
 from cb_transformers.tasks import text_classification
 
 from .. import tiny
+from ..labeling.test_clause_scoring import ToyScorer
 
 BY_CLASS = {"indoors": ["food"], "outdoors": ["sport", "sky"]}
 MULTI_LABEL = "multi_label_classification"
@@ -80,7 +81,7 @@ def test_one_setting_gives_the_published_recipe_from_scoring_to_the_head(peft_co
     out, bottleneck = read(model, data["text"]), model.bottleneck
     assert np.mean([tiny.LABELS[index] for index in out.logits.argmax(1)] == np.array(data["label"])) > 0.9
     assert_close(out.logits, bottleneck.head(out.concepts))
-    logits = bottleneck.read(model.encode(**tiny.batch(model, list(data["text"])))[0])
+    logits = bottleneck.read(*model.encode(**tiny.batch(model, list(data["text"])))[:2]).concept_logits
     assert_close(out.concepts, ((logits - logits.mean(0)) / logits.std(0, correction=0)).relu(), atol=1e-3, rtol=0)
 
 
@@ -111,13 +112,14 @@ def test_thresholds_are_chosen_on_the_training_rows_and_saved(peft_config, tmp_p
     model, rows = build(tiny.CONCEPTS, tiny.CONCEPTS, problem_type=MULTI_LABEL), mixed_topics(96, 0)
     model = train(model, rows, tmp_path, mixed_topics(40, 5), peft_config, class_weights="balanced")
     truth = torch.tensor([[row[name] for name in tiny.CONCEPTS] for row in rows]).float()
+    model.bottleneck.margin.fill_(100)  # so that the plain head answers
     expected = best_thresholds(read(model, rows["text"]).logits.sigmoid(), truth)
     assert_close(model.bottleneck.thresholds, expected.float(), atol=1e-3, rtol=0)
     assert (expected != 0.5).all()
 
 
 def test_balanced_weights_are_scikit_learns_and_weigh_the_training_loss_alone(tmp_path):
-    data, model = tiny.class_data(12), tiny.scrambled(tiny.classifier())
+    data, model = tiny.class_data(12), tiny.scrambled(build(recipe="published"))
     trainer = cbt.CBTrainer(model, tiny.arguments(tmp_path, class_weights="balanced"), None, data, data)
     batch = trainer.data_collator(trainer.train_dataset.to_list())
     assert batch["loss_weights"].tolist() == pytest.approx(compute_sample_weight("balanced", list(data["label"])))
@@ -130,8 +132,10 @@ def test_a_classs_weight_moves_the_final_head_towards_it(tmp_path):
     # The texts say nothing, so the head can only learn the weighted shares of the classes.
     data = tiny.class_data(48).map(lambda row: {"text": "the"})
     model = train(tiny.classifier(), data, tmp_path, class_weights={"indoors": 6}, num_train_epochs=1)
+    model.bottleneck.margin.fill_(-1)
     assert read(model, ["the"]).logits.softmax(-1)[0].tolist() == pytest.approx([0.75, 0.25], abs=1e-3)
     cbt.fit_head(model, data, class_weights="balanced")
+    model.bottleneck.margin.fill_(-1)
     assert read(model, ["the"]).logits.softmax(-1)[0].tolist() == pytest.approx([0.5, 0.5], abs=1e-3)
     for weights, message in (
         ({"indoor": 2}, "closest names are 'indoors'"),
@@ -168,17 +172,6 @@ def test_an_added_concept_is_learned_when_training_goes_on(tmp_path):
     assert (read(model, ["soup bread salt", "ball goal team"]).concepts[:, 2] > 0.5).tolist() == [True, False]
 
 
-@given(st.lists(st.integers(2, 60), min_size=1, max_size=4), st.integers(3, 12), st.integers(0, 1), st.integers(0, 1))
-def test_windows_cover_every_token_and_each_has_the_special_ones(lengths, size, before, after):
-    rows, positions = window_positions(torch.tensor(lengths), size, (before, after))
-    for row, length in enumerate(lengths):
-        own = positions[rows == row]
-        assert set(own.flatten().tolist()) == set(range(max(length, size)))
-        assert len(own) == max(1, -(-(length - before - after) // (size - before - after)))
-        assert (own[:, :before] == 0).all()
-        assert (own[:, size - after :] == max(length, size) - 1).all()
-
-
 def framing_tokenizer():
     tokenizer = tiny.tokenizer()
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
@@ -189,27 +182,32 @@ def framing_tokenizer():
 
 def test_windows_find_a_concept_that_cutting_loses(tmp_path, warnings_logged):
     data = tiny.class_data(96).map(lambda row: {"text": "the a and of is on " * 2 + row["text"]})
+    data = cbt.score_clauses(data, tiny.CONCEPTS, scorer=ToyScorer())
     texts = ["the a and of is on " * 2 + ending for ending in ("soup bread salt", "ball goal team")]
-    cut = train(build(tokenizer=framing_tokenizer()), data, tmp_path / "cut", max_length=8, num_train_epochs=1)
+    model = build(tokenizer=framing_tokenizer(), max_windows=1)
+    cut = train(model, data, tmp_path / "cut", max_length=8, num_train_epochs=1)
     assert "96 of 96 texts were cut after 8 tokens" in warnings_logged.text
     assert cut.processing_class.model_max_length == 8
     assert_close(*cut(**tiny.batch(cut, texts, truncation=True)).logits)
 
     warnings_logged.clear()
-    model = build(tokenizer=framing_tokenizer(), max_windows=4)
-    model = train(model, data, tmp_path / "windows", max_length=8, num_train_epochs=8)
+    model = train(build(tokenizer=framing_tokenizer()), data, tmp_path / "windows", max_length=8, num_train_epochs=20)
     assert "cut" not in warnings_logged.text
-    assert AutoTokenizer.from_pretrained(tmp_path / "windows").model_max_length == 2 + 4 * 6
+    assert AutoTokenizer.from_pretrained(tmp_path / "windows").model_max_length == 8 + 255 * 5
     assert read(model, texts).logits.argmax(1).tolist() == [0, 1]
 
-    parts = ["the a and of is on", "soup bread salt cake oven the"]
-    for side in ("left", "right"):
-        whole = model(**tiny.batch(model, ["rain", " ".join(parts)], padding_side=side)).concepts
-        assert_close(whole, torch.stack([read(model, ["rain"]).concepts[0], read(model, parts).concepts.amax(0)]))
+    # Far longer than any training text.
+    explanation = cbt.explain(
+        model, text := "the a and of is on\n" * 40 + "soup bread salt" + "\nthe a and of is on" * 9
+    )
+    assert (explanation.label, explanation.truncated) == ("indoors", False)
+    top = explanation.concepts[0]
+    assert (top.name, top.evidence.text, top.evidence.start) == ("food", "soup bread salt", text.index("soup"))
+    assert {text[word.start : word.end] for word in top.words} & {"soup", "bread", "salt"}
 
 
 def test_a_text_that_just_fits_is_not_counted_as_cut_and_a_saved_length_is_no_limit(tmp_path, warnings_logged):
     data = tiny.class_data(12).map(lambda row, index: {"text": "soup " * (4 + (index < 2))}, with_indices=True)
-    model = train(tiny.classifier(), data, tmp_path / "short", max_length=4, max_steps=1)
+    model = train(tiny.classifier(max_windows=1), data, tmp_path / "short", max_length=4, max_steps=1)
     assert "2 of 12 texts were cut" in warnings_logged.text
     assert train(model, data, tmp_path / "long", max_length=9, max_steps=1).config.max_seq_length == 9

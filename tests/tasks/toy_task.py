@@ -31,15 +31,16 @@ class LettersModel(ConceptClassifier):
         self.post_init()
 
     def forward(self, counts, labels=None, concept_labels=None, intervene=None, num_items_in_batch=None):
-        logits, concepts, _, concept_logits = self.cb_bottleneck(
-            counts, self.encode_intervention(intervene, len(counts))
-        )
+        (logits, _, concepts, _), readout = self.decide(counts, self.encode_intervention(intervene, len(counts)))
         if labels is None:
             return ModelOutput(logits=logits, concepts=concepts)
         loss = classification_loss(logits, labels, False, num_items_in_batch)
         return ModelOutput(
-            loss=loss, logits=logits, loss_terms=self.bottleneck.loss_terms(concept_logits, concept_labels)
+            loss=loss, logits=logits, loss_terms=self.bottleneck.loss_terms(readout.concept_logits, concept_labels)
         )
+
+    def decide(self, counts, rule=None):
+        return self.cb_bottleneck(counts[:, None], torch.ones(len(counts), 1, dtype=torch.bool), rule)
 
     def find_processor(self, source, loader_kwargs):
         return None
@@ -73,8 +74,8 @@ class LettersTask(ClassifierTask):
     @torch.no_grad()
     def read(self, rows):
         counts = torch.tensor(rows.with_format(None)[:]["counts"])
-        _, concepts, _, concept_logits = self.model.bottleneck(counts)
-        return Reading(concepts, counts, concept_logits)
+        decision, readout = self.model.decide(counts)
+        return Reading(decision.concepts, counts, readout.concept_logits)
 
 
 AutoConfig.register(LettersConfig.model_type, LettersConfig)

@@ -6,6 +6,8 @@ LEAST_MARGIN = 1.0
 # The accuracy that named decisions may cost if the plain head's probabilities are right. They are too sure of
 # themselves, so the real cost is smaller.
 TOLERATED_LOSS = 0.005
+# On top of that, so that no single row of a small set decides.
+TOLERATED_ROWS = 1
 
 
 def lowest_margin(leads: Tensor, logits: Tensor, plain_logits: Tensor, thresholds: Tensor | None) -> float:
@@ -21,5 +23,5 @@ def lowest_margin(leads: Tensor, logits: Tensor, plain_logits: Tensor, threshold
         differs = (logits.sigmoid() > thresholds) != (chances > thresholds)
         costs = (differs * (2 * chances - 1).abs()).amax(-1)
     leads, order = leads.sort(descending=True)
-    too_costly = leads[costs[order].cumsum(0) > TOLERATED_LOSS * len(leads)]
+    too_costly = leads[costs[order].cumsum(0) > TOLERATED_LOSS * len(leads) + TOLERATED_ROWS]
     return max(LEAST_MARGIN, float(too_costly[0]) + 1e-3) if len(too_costly) else LEAST_MARGIN

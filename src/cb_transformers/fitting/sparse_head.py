@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -34,11 +35,17 @@ def fit_sparse_head(
     signs: Tensor | None = None,
 ) -> None:
     """Fit `head` in place, with at most `limit` weights for each class."""
-    problem = (concepts.cpu(), labels, (head.weight.cpu(), head.bias.cpu()), penalty)
+    bias = head.bias.cpu()
+    settings: dict[str, Any] = {"weights": weights, "signs": signs}
+    if signs is not None and labels.ndim == 1:
+        # A free bias would make one class the default, which then needs no concept, and so never has a reason.
+        bias = labels.bincount(weights, len(bias)).log()
+        bias, settings = bias - bias.mean(), settings | {"fixed_bias": True}
+    problem = (concepts.cpu(), labels, (head.weight.cpu(), bias), penalty)
     if limit is None:
-        weight, bias = solve_elastic_net(*problem, weights=weights, signs=signs)
+        weight, bias = solve_elastic_net(*problem, **settings)
     else:
-        weight, bias = solve_with_limits(*problem, [limit], weights, signs)[limit]
+        weight, bias = solve_with_limits(*problem, [limit], **settings)[limit]
     head.weight.copy_(weight.float())
     head.bias.copy_(bias.float())
     if not weight.any():
@@ -49,12 +56,12 @@ def fit_sparse_head(
 
 
 def plain_signs(concepts: Tensor, members: Tensor, rivals: bool) -> Tensor:
-    """`(classes, concepts)`: 1 where a concept is present more often in a class than outside it, and -1 where less.
+    """`(classes, concepts)`: 1 where a concept is more active in a class than outside it, and -1 where less.
 
     Among more than two `rivals` that is 0, so that a class wins by what was found, and not by what the others lack.
     """
-    present, members = (concepts.cpu() > 0).double(), members.double()
-    signs = (members.T @ present * len(present) - members.sum(0).outer(present.sum(0))).sign()
+    concepts = concepts.cpu().double()
+    signs = (members.double().T @ (concepts - concepts.mean(0))).round(decimals=9).sign()
     return signs.clamp(min=0) if rivals and members.shape[1] > 2 else signs
 
 
@@ -67,6 +74,7 @@ def solve_elastic_net(
     weights: Tensor | None = None,
     support: Tensor | None = None,
     signs: Tensor | None = None,
+    fixed_bias: bool = False,
     tolerance: float = 1e-6,
     max_steps: int = 20_000,
 ) -> tuple[Tensor, Tensor]:
@@ -81,10 +89,11 @@ def solve_elastic_net(
         weights: What to multiply the loss of each entry of `labels` by.
         support: `(classes, concepts)`: the weights that may be other than 0.
         signs: `(classes, concepts)`: the sign that each weight has, unless it is 0.
+        fixed_bias: Whether the bias stays as it starts.
         tolerance: Stop once no coordinate's proximal gradient is larger.
     """
     # Centering and scaling the features only changes coordinates, and makes one step size suit them all.
-    mean = features.mean(0, dtype=torch.float64).float()
+    mean = features.mean(0, dtype=torch.float64).float() * (not fixed_bias)
     design = F.pad(features.float() - mean, (0, 1), value=1.0)
     scale = design.square().mean(0).sqrt().clamp(min=1e-6)
     if not scale.isfinite().all():
@@ -105,6 +114,7 @@ def solve_elastic_net(
     for _ in range(max_steps):
         errors_ahead = errors(logits_ahead)
         gradient = (errors_ahead.float() @ design).double()
+        gradient[:, -1] *= not fixed_bias
         curvature *= EASING
         while True:
             moved = ahead * curvature - gradient
@@ -139,6 +149,7 @@ def solve_with_limits(
     limits: Sequence[int],
     weights: Tensor | None = None,
     signs: Tensor | None = None,
+    fixed_bias: bool = False,
 ) -> dict[int, tuple[Tensor, Tensor]]:
     """For each of `limits`, the same fit with at most that many weights for each class.
 
@@ -147,11 +158,12 @@ def solve_with_limits(
     """
     if not limits:
         return {}
-    solve = partial(solve_elastic_net, features, labels, penalty=penalty, weights=weights, signs=signs)
+    solve = partial(solve_elastic_net, features, labels, penalty=penalty, weights=weights)
+    solve = partial(solve, signs=signs, fixed_bias=fixed_bias)
     weight, bias = solve(start)
     heads = {limit: (weight, bias) for limit in limits if (weight.count_nonzero(1) <= limit).all()}
     errors, precise = _errors(labels, weights, len(weight)), features.double()
-    centered = precise - precise.mean(0)
+    centered = precise - precise.mean(0) * (not fixed_bias)
     support, weight = torch.zeros_like(weight, dtype=torch.bool), torch.zeros_like(weight)
     solve = partial(solve, support=support)
     for size in range(1, max(set(limits) - set(heads), default=0) + 1):

@@ -194,8 +194,8 @@ class TokenBottleneck(ClassifierBottleneck):
         init.constant_(self.reader.bias, ABSENT)
         init.normal_(self.plain.weight, std=0.02)
         init.zeros_(self.plain.bias)
-        init.constant_(self.present_above, 0.6)
-        init.constant_(self.certainty, 0.95)
+        init.constant_(self.present_above, 0.5)
+        init.constant_(self.certainty, 0.93)
         init.constant_(self.margin, 2.0)
 
     def read(self, states: Tensor, mask: Tensor) -> Readout:

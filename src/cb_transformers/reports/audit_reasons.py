@@ -20,9 +20,6 @@ LOWEST_PRECISION = 0.7
 def measure_naming(audit: Audit, rows: Rows) -> None:
     named = share(rows.named)
     audit.add("named_share", named, f"The concepts make {named[0]:.0%} of the decisions, and only those have reasons.")
-    if not rows.named.all():
-        right = share(rows.hits(rows.logits())[rows.named])
-        audit.add("named_accuracy", right, f"Of the named decisions, {right[0]:.1%} are right.", if_nan=NONE_NAMED)
 
 
 def measure_reasons(

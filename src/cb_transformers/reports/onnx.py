@@ -15,8 +15,6 @@ from ..modeling.bottleneck import rule_from_values
 from ..pretrained import ConceptClassifier
 from ..pretrained.backbones import evaluating
 
-OUTPUTS = ["logits", "concepts", "named", "evidence_tokens"]
-
 
 class _Graph(nn.Module):
     def __init__(self, model: ConceptClassifier, names: list[str], outputs: list[str]) -> None:
@@ -42,9 +40,8 @@ def write_onnx(
     inputs = {name: tensor.to(model.device) for name, tensor in example.items()}
     shape = dict(enumerate(map(torch.export.Dim, free_axes)))
     intervene = torch.full((2, model.config.num_concepts), torch.nan, device=model.device)
+    outputs = ["logits", "concepts", *["named", "evidence_tokens"] * getattr(model.config, "reads_tokens", False)]
     with evaluating(model):
-        given = model(**inputs)
-        outputs = [name for name in OUTPUTS if name in given]
         program: Any = torch.onnx.export(
             _Graph(model, list(inputs), outputs).eval(),
             (list(inputs.values()), intervene),

@@ -287,6 +287,9 @@ class ClassifierTask(Task):
             f1 = f1_scores(predicted, truth)
             scored = f"Accuracy {accuracy(predicted, truth):.3f}, macro F1 {np.nanmean(f1):.3f}"
             yield f"{scored} on {counted(len(validation), 'validation row')}."
+            if getattr(self.model.config, "named_only", False) and rows.named.any():
+                right = rows.hits(rows.logits())[rows.named].mean()
+                yield f"That counts the answers that it withholds. Of those that it gives, {right:.1%} are right."
             if cut := sum(rows.reading.cut or ()):
                 yield f"{cut:,} of them were cut. To read more of each, raise `max_length` or `max_windows`."
             for name, score, count in zip(names, f1, truth.sum(0), strict=True):

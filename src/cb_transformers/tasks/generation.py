@@ -279,7 +279,7 @@ class GenerationTask(Task):
         return template_keywords(self.tokenizer, keywords)
 
     def explain(self, inputs: Any, intervene: Intervention | None, top: int | None, **settings: Any) -> Any:
-        self.refuse({name: settings.pop(name, None) for name in ("label", "against", "words")})
+        self.refuse({name: settings.pop(name, None) for name in ("label", "against", "words", "named_only")})
         inputs, prompt = _as_lists(inputs), settings.pop("prompt", None)
         is_single = not isinstance(inputs, Dataset | list) or (
             isinstance(inputs, list) and inputs and isinstance(inputs[0], Mapping | int)

@@ -18,6 +18,7 @@ from ..data.clause_labels import read_clause_labels, with_clause_inputs
 from ..data.columns import checked_texts, read_texts
 from ..data.rows import column_tensor, sample_rows, token_inputs, tokenize, with_array
 from ..data.tokens import DEFAULT_MAX_LENGTH, choose_max_length, choose_tokenizer, encode_texts, special_frame
+from ..fitting.reader import calibrate_reader
 from ..fitting.sparse_head import DEFAULT_PENALTY
 from ..fitting.statistics import fix_standardization
 from ..labeling.clause_scoring import score_clauses
@@ -41,7 +42,7 @@ from .text import TEXT_ARGUMENTS, TEXT_OPTIONS, TextRecipe, choose_scorer, choos
 
 DEFAULT_TEXT_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 
-STANDARDIZATION_ROWS, CHECKED_ROWS = 256, 1000
+STANDARDIZATION_ROWS, READER_ROWS, CHECKED_ROWS = 256, 3000, 1000
 # A batch keeps all of its windows in memory for the backward pass.
 TRAINING_WINDOWS = 4
 
@@ -125,13 +126,31 @@ class TextClassifierRecipe(TextRecipe, ClassifierRecipe):
         return super().term_counts(batch) | known
 
     def before_step(self, rows: Dataset, step: int, total_steps: int) -> None:
-        if step > 0 or self.model.bottleneck.fitted:
+        if step > 0:
             return
         with evaluating(self.model):
-            batches = self._batches(rows, STANDARDIZATION_ROWS, "Measuring states")
-            encoded = (self.model.encode(**token_inputs(batch)) for batch in batches)
-            states = torch.cat([states[mask.to(states.device)] for states, mask, _ in encoded])
-            fix_standardization(self.model.bottleneck, states.mean(0), states.var(0, correction=0))
+            if self.supervises:
+                self._start_concepts(rows)
+            if not self.model.bottleneck.fitted:
+                batches = self._batches(rows, STANDARDIZATION_ROWS, "Measuring states")
+                encoded = (self.model.encode(**token_inputs(batch)) for batch in batches)
+                states = torch.cat([states[mask.to(states.device)] for states, mask, _ in encoded])
+                fix_standardization(self.model.bottleneck, states.mean(0), states.var(0, correction=0))
+
+    def _start_concepts(self, rows: Dataset) -> None:
+        """Start each untrained concept at its prior, which a bias would take hundreds of steps to learn."""
+        bottleneck = self.model.bottleneck
+        untrained = ~bottleneck.reader.weight.any(1) | (bottleneck.fitted == 0)
+        bottleneck.reader.bias[untrained] = self._prior(rows).logit(eps=0.01).to(bottleneck.kept)[untrained]
+
+    def finish(self, rows: Dataset, validation: Dataset | None) -> None:
+        if self.fits_head and self.supervises and self.model.config.reads_tokens:
+            labeled = sample_rows(
+                rows.select(self.known_concept_targets(rows)[1].any(1).nonzero()[:, 0].tolist()), READER_ROWS
+            )
+            logits = self.task.read(labeled).concept_logits
+            calibrate_reader(self.model.bottleneck.reader, logits, column_tensor(labeled, "concept_labels"))
+        super().finish(rows, validation)
 
 
 class PublishedTextClassifierRecipe(TextClassifierRecipe):
@@ -177,6 +196,9 @@ class PublishedTextClassifierRecipe(TextClassifierRecipe):
         if "concept_labels" in batch:
             counts["concept"] = (batch["concept_labels"] > 0).any(-1).sum()
         return counts
+
+    def _start_concepts(self, rows: Dataset) -> None:
+        """These concepts are no probabilities, so they have no prior to start from."""
 
 
 class TextClassificationTask(ClassifierTask):
