@@ -30,6 +30,7 @@ UNEXPORTED = (
     "modeling.configuration_concepts.ClassifierConfig",
     "modeling.configuration_concepts.CBLLMConfig",
     "reports.decisions.Explanation",
+    "reports.decisions.Evidence",
     "reports.tokens.TokenExplanation",
     "reports.tokens.Token",
     "reports.streaming.Step",

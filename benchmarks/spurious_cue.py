@@ -36,7 +36,7 @@ def train(data: Dataset) -> Any:
     model = cbt.CBLLMForSequenceClassification.from_backbone(DEFAULT_TEXT_BACKBONE, CONCEPTS)
     with tempfile.TemporaryDirectory() as folder:
         args = cbt.CBTrainingArguments(folder, save_strategy="no", train_sampling_strategy="group_by_length")
-        train_quietly(cbt.CBTrainer(model, args, train_dataset=cbt.score_concepts(data, CONCEPTS)))
+        train_quietly(cbt.CBTrainer(model, args, train_dataset=cbt.score_clauses(data, CONCEPTS)))
     return model.eval()
 
 
@@ -61,9 +61,11 @@ def main() -> None:
 
     measure("trained with it")
     errors = cbt.explain(model, misleading.select(np.flatnonzero(~results["trained with it"][0])))
-    [(culprit, count)] = Counter(each.concepts[0].name for each in errors).most_common(1)
+    [(culprit, count)] = Counter(each.concepts[0].name for each in errors if each.named).most_common(1)
     print(f"{culprit!r} counts most in {count} of {len(errors)} wrong decisions, such as:\n")
-    print(cbt.explain(model, min((each.subject for each in errors if each.concepts[0].name == culprit), key=len)))
+    print(
+        min((each for each in errors if each.named and each.concepts[0].name == culprit), key=lambda e: len(e.subject))
+    )
     model.remove_concepts(culprit)
     measure("its concept removed")
     like_training = with_cue(held_out, "positive", PLANTED_SHARE)

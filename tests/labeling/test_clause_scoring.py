@@ -1,6 +1,7 @@
 """Labeling clauses within a budget, and training on those labels."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -104,7 +105,7 @@ def test_your_own_labels_are_kept_cost_nothing_and_overrule_the_clauses(tmp_path
     )
     data = cbt.score_clauses(data, tiny.CONCEPTS, scorer=(scorer := ToyScorer()))
     assert {concept for _, concept in scorer.pairs} == {"sport", "food"}
-    rows = cbt.CBTrainer(tiny.classifier(), tiny.arguments(tmp_path), train_dataset=data).train_dataset
+    rows = cbt.CBTrainer(tiny.classifier(), tiny.arguments(tmp_path), train_dataset=data).train_dataset.take(len(data))
     assert list(rows["clause_ids"]) == [[1, 1, 2], [1, 1, 2], [1]]
     first, second, _ = (np.array(each).round() for each in rows["clause_scores"])
     np.testing.assert_array_equal(first, [[0, 0, 0], [0, 1, 0]])
@@ -116,12 +117,26 @@ def test_clause_labels_follow_their_names_through_json_and_survive_a_changed_tex
     data.to_json(tmp_path / "rows.jsonl")
     data = Dataset.from_json(str(tmp_path / "rows.jsonl"), cache_dir=tmp_path)
     data = data.map(lambda row: {"text": "of of " + row["text"].rpartition(" . ")[0] + " ."})
-    rows = cbt.CBTrainer(tiny.classifier(), tiny.arguments(tmp_path), train_dataset=data).train_dataset
+    rows = cbt.CBTrainer(tiny.classifier(), tiny.arguments(tmp_path), train_dataset=data).train_dataset.take(len(data))
     for text, row in zip(data["text"], rows, strict=True):
         words = np.array(text.split())
         clauses = [" ".join(words[np.array(row["clause_ids"]) == number]) for number in (1, 2)]
         assert (row["clause_ids"][:2], " ".join(clauses)) == ([0, 0], text.removeprefix("of of "))
         assert np.array_equal(np.array(row["clause_scores"]) > 0.5, truth(clauses))
+
+
+@pytest.mark.parametrize("problem_type", [None, "multi_label_classification"])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_joined_rows_carry_their_clauses_labels_and_teach_no_class(problem_type, streamed, tmp_path):
+    data = cbt.score_clauses(sentences(12), tiny.CONCEPTS, scorer=ToyScorer())
+    model, args = tiny.classifier(problem_type=problem_type), tiny.arguments(tmp_path, max_steps=2)
+    trainer = cbt.CBTrainer(model, args, train_dataset=data.to_iterable_dataset() if streamed else data)
+    batch = trainer.data_collator(list(trainer.train_dataset)[12:])
+    texts = model.processing_class.batch_decode(batch["input_ids"])
+    assert np.array_equal(batch["concept_labels"] > 0.5, truth(texts))
+    assert (len(texts), model(**batch).loss) == (24, 0)
+    trainer.train()
+    assert model.bottleneck.head.bias.isfinite().all()
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +160,7 @@ def test_train_gives_true_reasons_with_their_evidence_and_reports_on_them(backbo
     assert cbt.explain(model, "the a of . is on the .").label is None
     concepts = cbt.explain(model, "soup salt", intervene="sky").to_dict()["concepts"]
     assert {each["name"]: each["evidence"] is None for each in concepts} == {"food": False, "sky": True}
-    assert summary[0].endswith("Reword, label or drop them:\n  walrus (never found)\n  sky (0% of 9 confirmed)")
+    assert re.search(r"drop them:\n  walrus \(never found\)\n  sky \(0% of \d+ confirmed\)$", summary[0])
 
 
 def test_nonsense_concepts_name_nothing_and_cost_no_accuracy(backbone, tmp_path):

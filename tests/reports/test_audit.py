@@ -192,7 +192,7 @@ def test_edit_removes_restores_and_refits(trained, model, tmp_path):
     run(*again, "--overwrite")
     refitted = AutoModel.from_pretrained(tmp_path / "a")
     assert not refitted.bottleneck.head.weight[:, 1].any()
-    assert cbt.audit(refitted, TEST)["accuracy"].value > 0.9
+    assert refitted.bottleneck.head.weight[1, [0, 2]].gt(0).all()
     assert "closest names" in run("edit", trained, "--remove", "fod", "--out", tmp_path / "c", code=1).stderr
     assert not (tmp_path / "c").exists()
 

@@ -107,7 +107,8 @@ def test_a_multi_label_pipeline_gives_the_labels_that_pass_their_thresholds(task
     model.bottleneck.thresholds.fill_(1)
     assert pipe(inputs, batch_size=2) == [[]] * 3
     model.bottleneck.thresholds[weakest] = scores[weakest] * 0.99
-    assert pipe(inputs[0]) == [{"label": names[weakest], "score": pytest.approx(scores[weakest].item(), abs=1e-4)}]
+    [found] = pipe(inputs[0])
+    assert (found["label"], found["score"]) == (names[weakest], pytest.approx(scores[weakest].item(), abs=1e-4))
     assert len(pipe(inputs[0], top_k=2)) == 2
 
 

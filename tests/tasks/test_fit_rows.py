@@ -53,7 +53,10 @@ def test_a_sample_keeps_a_row_of_each_rare_class():
 
 
 def test_a_refit_keeps_the_settings_of_the_last_fit(tmp_path):
-    model, settings = tiny.scrambled(topic_classifier()), {"penalty": 1e-5, "class_weights": {"sky": 5}}
+    model, settings = (
+        tiny.scrambled(topic_classifier(recipe="published")),
+        {"penalty": 1e-5, "class_weights": {"sky": 5}},
+    )
     cbt.fit_head(model, topics(), concepts_per_class=1, **settings)
     model.save_pretrained(tmp_path)
     cbt.fit_head(loaded := AutoModel.from_pretrained(tmp_path), topics())

@@ -5,6 +5,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModel, AutoTokenizer, TrainerCallback, TrainingArguments
 
@@ -169,14 +170,12 @@ def test_predictions_keep_the_order_of_the_rows_though_training_groups_them(tmp_
 
 @adapters
 def test_the_sparse_fit_comes_after_the_best_checkpoint_is_loaded(lora, tmp_path):
-    best_is_first = {
-        "load_best_model_at_end": True,
-        "metric_for_best_model": "concept_loss",
-        "greater_is_better": True,
-    }
+    best_is_first = {"load_best_model_at_end": True, "metric_for_best_model": "task_loss", "greater_is_better": True}
     trainer = trained("classifier", tmp_path, lora, eval_strategy="epoch", save_strategy="epoch", **best_is_first)
     assert trainer.state.best_global_step == 3
-    assert trainer.evaluate()["eval_concept_loss"] == pytest.approx(trainer.state.best_metric)
+    [file] = (tmp_path / "checkpoint-3").glob("*.safetensors")
+    [best] = (weight for name, weight in load_file(file).items() if name.endswith("plain.weight"))
+    assert_close(trainer.model.bottleneck.plain.weight, best)
 
     fitted = trainer.model.bottleneck.head.weight.clone()
     cbt.fit_head(trainer.model, tiny.class_data())

@@ -67,12 +67,12 @@ def classification_loss(
     """
     labels = labels.to(logits.device)
     if multi_label:
-        losses = F.binary_cross_entropy_with_logits(logits, labels.to(logits), reduction="none")
+        losses = F.binary_cross_entropy_with_logits(logits, labels.to(logits), reduction="none") * (labels != -100)
     else:
         losses = F.cross_entropy(logits, labels.view(-1), reduction="none")
     total = (losses if weights is None else losses * weights.to(losses).view_as(losses)).sum()
     count = (labels != -100).sum() if num_items_in_batch is None else num_items_in_batch
-    return total / torch.as_tensor(count, device=total.device)
+    return total / torch.as_tensor(count, device=total.device).clamp(min=1)
 
 
 def masked_mean(values: Tensor, token_mask: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from ..data.batches import Batches, Collator
 from ..data.clause_labels import COLUMN as CLAUSE_LABELS
 from ..data.clause_labels import read_clause_labels, with_clause_inputs
 from ..data.columns import checked_texts, read_texts
+from ..data.joined_rows import with_joined_rows, without_joined_rows
 from ..data.rows import column_tensor, sample_rows, token_inputs, tokenize, with_array
 from ..data.tokens import DEFAULT_MAX_LENGTH, choose_max_length, choose_tokenizer, encode_texts, special_frame
 from ..fitting.reader import calibrate_reader
@@ -119,7 +120,8 @@ class TextClassifierRecipe(TextRecipe, ClassifierRecipe):
         if not config.reads_tokens or CLAUSE_LABELS not in data.column_names or "input_ids" in data.column_names:
             return rows
         labeled = read_clause_labels(data, config.concept_names)
-        return with_clause_inputs(rows, read_texts(data, self.args.text_column), labeled, self.tokenizer)
+        rows = with_clause_inputs(rows, read_texts(data, self.args.text_column), labeled, self.tokenizer)
+        return with_joined_rows(rows, config.window_frame, self.args.seed)
 
     def term_counts(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         known = {"clause": batch["clause_scores"].isfinite().sum()} if "clause_scores" in batch else {}
@@ -144,6 +146,7 @@ class TextClassifierRecipe(TextRecipe, ClassifierRecipe):
         bottleneck.reader.bias[untrained] = self._prior(rows).logit(eps=0.01).to(bottleneck.kept)[untrained]
 
     def finish(self, rows: Dataset, validation: Dataset | None) -> None:
+        rows = without_joined_rows(rows)
         if self.fits_head and self.supervises and self.model.config.reads_tokens:
             labeled = sample_rows(
                 rows.select(self.known_concept_targets(rows)[1].any(1).nonzero()[:, 0].tolist()), READER_ROWS
