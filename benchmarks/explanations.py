@@ -1,19 +1,19 @@
-"""On CEBaB: whether the words of an explanation matter more than random ones, and what explaining costs."""
+"""On CEBaB: whether the words of an explanation matter more than random ones."""
 
 import operator
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-import cb_transformers as cbt
 from cb_transformers.reports.words import word_scores
 
-from .common import data_parser, interval, print_table, time_ratio
+from .common import data_parser, interval, print_table
 from .concept_truth import read_concepts
-from .spreadsheet import cebab
+from .reasons import cebab
 
 DELETED_WORDS = (1, 3)
-DELETION_TEXTS, TIMED_TEXTS = 200, 1000
+DELETION_TEXTS = 200
 
 
 def without(text: str, words: list[Any]) -> str:
@@ -47,11 +47,10 @@ def report_deletion(model: Any, texts: list[str]) -> None:
 
 def main() -> None:
     options = data_parser(__doc__).parse_args()
-    comparison = cebab(options.data, options.split, options.cache)
-    model, texts = comparison.bottleneck("ours"), comparison.texts[:TIMED_TEXTS]
-    report_deletion(model, texts[:DELETION_TEXTS])
-    times = time_ratio(lambda: cbt.explain(model, texts).to_dict(), lambda: read_concepts(model, texts), rounds=7)
-    print_table(["texts", "explaining, s", "predicting, s", "ratio"], [[str(len(texts)), *times]])
+    trial = cebab(options, options.data)
+    model = trial.model()
+    has_concept = read_concepts(model, trial.texts)[0].any(1)
+    report_deletion(model, list(compress(trial.texts, has_concept))[:DELETION_TEXTS])
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import operator
 import sys
 from contextlib import redirect_stdout
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -153,6 +154,11 @@ class Trial:
             top = (each := named[index]).concepts[0]
             before, after = each.subject[: top.evidence.start], each.subject[top.evidence.end :]
             print(f"{each.label} | {top.name} | {before}[{top.evidence.text}]{after}")
+
+
+def cebab(options: argparse.Namespace, data: Path) -> Trial:
+    """For the other benchmarks: the models on CEBaB, trained now or by an earlier run."""
+    return Trial(argparse.Namespace(**vars(options) | {"data": data, "seed": 0, "reuse": True}), "cebab")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""`cb-transformers train` on five data sets, beside plain fine-tuning, a frozen probe and two controls."""
+"""`cb-transformers train` with proposed concepts, beside plain fine-tuning, a frozen probe and the paper's recipe."""
 
 import argparse
 import operator
@@ -23,20 +23,9 @@ from .concept_truth import auc_cells, human_labels, judged_labels, read_concepts
 from .plain import classify, logistic_regression, our_schedule, plain_classifier
 from .text_sets import CEBAB_CONCEPTS, STANDARD_SETS, load_set
 
-METHODS = ["plain", "probe", "ours", "five", "published", "nonsense", "stronger", "scorers"]
+METHODS = ["plain", "probe", "ours", "five", "published"]
 SHARED_FLAGS = ["backbone", "epochs", "learning_rate", "seed", "budget"]
 JUDGED_SETS = ["yelp_polarity", "ag_news"]
-STRONGER_SCORER = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
-SCORER_PAIRS = 4000
-METHOD_FLAGS: dict[str, dict[str, Any]] = {
-    "published": {"recipe": "published", "budget": None},
-    "stronger": {"scorer": STRONGER_SCORER, "budget": 16_000},
-}
-NONSENSE = [
-    f"The {thing} is {quality}."
-    for quality in ("purple", "asleep", "frozen", "hollow", "upside down", "made of cheese", "whistling")
-    for thing in ("walrus", "teapot", "glacier", "trombone", "cactus", "lighthouse", "sock", "comet")
-]
 
 
 class Comparison:
@@ -56,25 +45,17 @@ class Comparison:
     def measure(self, method: str) -> tuple[NDArray[np.bool_], list[str]]:
         """Which rows `method` gets right, and the cells that describe its concepts."""
         if method in ("plain", "probe"):
-            return (self.plain() if method == "plain" else self.probe()) == self.truth, ["", "", ""]
+            return (self.plain() if method == "plain" else self.probe()) == self.truth, [""] * 4
         model = self.bottleneck(method)
         activations, predicted = read_concepts(model, self.texts)
-        cells = [f"{model.bottleneck.head.weight.count_nonzero(1).float().mean():.1f} of {model.config.num_concepts}"]
-        if method == "nonsense" or self.concept_labels is None:
+        named = np.mean([each.named for each in cbt.explain(model, self.texts)])
+        cells = [
+            f"{named:.2f}",
+            f"{model.bottleneck.head.weight.count_nonzero(1).float().mean():.1f} of {model.config.num_concepts}",
+        ]
+        if self.concept_labels is None:
             return predicted == self.truth, [*cells, "", ""]
         return predicted == self.truth, cells + auc_cells(activations, self.concept_labels, self.truth)
-
-    def scorer_rows(self) -> list[list[str]]:
-        """How true the scorers themselves are, which bounds what a model can learn from them."""
-        if (labels := self.concept_labels) is None:
-            return []
-        known, rows = ~np.isnan(labels), []
-        wanted = known & (known.cumsum().reshape(known.shape) <= SCORER_PAIRS)
-        for name, model in (("the default scorer", []), ("the stronger scorer", [STRONGER_SCORER])):
-            scorer = cbt.EntailmentScorer(*model, max_length=DEFAULT_MAX_LENGTH)
-            scores = scorer.score(self.texts, self.concepts.descriptions, wanted)
-            rows.append([name, "", "", "", *auc_cells(scores, np.where(wanted, labels, np.nan), self.truth)])
-        return rows
 
     @cached_property
     def concept_labels(self) -> NDArray[np.float64] | None:
@@ -122,9 +103,7 @@ class Comparison:
     def flags(self, method: str) -> dict[str, Any]:
         if method == "ours":
             return {"concepts": CEBAB_CONCEPTS} if self.name == "cebab" else {}
-        concepts = cbt.ConceptSet(NONSENSE[: len(self.concepts)]) if method == "nonsense" else self.concepts
-        concepts.save(file := self.folder / f"{method}.yaml")
-        return {"concepts": file} | METHOD_FLAGS.get(method, {})
+        return {"concepts": self.concepts, "recipe": "published", "budget": None}
 
     def run_command(self, out: Path, **flags: Any) -> None:
         # A few validation rows are given only so that none of the training rows is held out.
@@ -137,12 +116,7 @@ class Comparison:
             cbt.train(str(rows), out, on_summary=print, eval=str(validation), device="cpu", **shared | flags)
 
 
-def cebab(data: Path, split: str, cache: Path) -> Comparison:
-    """For the other benchmarks: the default models on CEBaB, trained now or by an earlier run."""
-    return Comparison(parse_arguments([str(data), "--split", split, "--cache", str(cache), "--reuse"]), "cebab")
-
-
-def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder per data set, with train, validation and test.jsonl")
     parser.add_argument("--sets", nargs="+", default=[*STANDARD_SETS, "cebab"])
@@ -157,7 +131,7 @@ def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--no-judge", action="store_true", help="skip the slow check of proposed concepts")
     parser.add_argument("--reuse", action="store_true", help="measure the models of ours that the last run trained")
     parser.add_argument("--cache", type=Path, default=CACHE)
-    return parser.parse_args(arguments)
+    return parser.parse_args()
 
 
 def main() -> None:
@@ -166,12 +140,8 @@ def main() -> None:
     for name in options.sets:
         comparison = Comparison(options, name)
         plain = 100.0 * comparison.measure("plain")[0]
-        table = [["plain", f"{plain.mean():.2f}", "", "", "", ""]]
+        table = [["plain", f"{plain.mean():.2f}", *[""] * 5]]
         for method in options.methods:
-            if method == "scorers":
-                table += comparison.scorer_rows()
-            if method == "scorers" or (method == "stronger" and name != "cebab"):
-                continue
             correct, cells = comparison.measure(method)
             gap = interval(100.0 * correct, plain, statistic=operator.sub, digits=2)
             table.append([method, f"{100 * correct.mean():.2f}", gap, *cells])
@@ -179,7 +149,8 @@ def main() -> None:
                 gaps[method].append(100.0 * correct - plain)
         print(f"\n{name}: {len(comparison.train)} training rows, {len(plain)} {options.split} rows")
         print_table(
-            ["method", "accuracy, %", "less plain", "concepts per class", "concept AUC", "within a class"], table
+            ["method", "accuracy, %", "less plain", "named", "concepts per class", "concept AUC", "within a class"],
+            table,
         )
     means = [[method, str(len(each)), mean_gap(each)] for method, each in gaps.items() if len(each) > 1]
     if means:
