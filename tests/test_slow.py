@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 def check_demo(output):
     assert re.findall(r"^(\w+) \(\d", output, re.MULTILINE)[:2] == ["negative", "positive"]
-    assert ("[Our waiter was rude and shouted at us.]" in output, output.count("no reasons")) == (True, 1)
+    assert ("[but our waiter was rude and shouted at us.]" in output, output.count("no reasons")) == (True, 1)
     assert re.findall(r"^  (\w+) +Yesterday we", output, re.MULTILINE) == ["Sports", "Cooking", "Weather", "Space"]
 
 

@@ -11,7 +11,7 @@ import cb_transformers as cbt
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DECODER = "distilbert/distilgpt2"
-REVIEW = "We came on a Sunday. Our waiter was rude and shouted at us."
+REVIEW = "The dumplings were tasty, but our waiter was rude and shouted at us."
 CORRECTION = {"The staff were rude.": "off", "The staff were friendly.": "on"}
 UNCOVERED_REVIEW = "Sadly there was nowhere to park."
 PROMPT = "Yesterday we"
