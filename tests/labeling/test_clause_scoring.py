@@ -163,6 +163,19 @@ def test_train_gives_true_reasons_with_their_evidence_and_reports_on_them(backbo
     assert re.search(r"drop them:\n  walrus \(never found\)\n  sky \(0% of \d+ confirmed\)$", summary[0])
 
 
+def test_train_takes_scored_rows_as_they_are_and_a_new_concept_is_scored_with_its_rivals(backbone, tmp_path):
+    data = cbt.score_clauses(sentences(30), tiny.CONCEPTS[:2], scorer=ToyScorer())
+    settings = {"concepts": tiny.CONCEPTS[:2], "backbone": backbone, "epochs": 1}
+    scored = cbt.train(data, tmp_path / "a", scorer=(unused := ToyScorer(food=1)), **settings)
+    assert (unused.pairs, scored.config.label_sources) == ([], ["a word list"])
+    for clauses, labels in read_clause_labels(
+        cbt.score_clauses(data, tiny.CONCEPTS, scorer=ToyScorer()), tiny.CONCEPTS
+    ):
+        assert np.array_equal(labels.round(), truth(clauses))
+    with pytest.raises(ValueError, match="CSV does not"):
+        cbt.train(sentences(30).add_column("clause_labels", ["[]"] * 30), tmp_path / "c", **settings)
+
+
 def test_nonsense_concepts_name_nothing_and_cost_no_accuracy(backbone, tmp_path):
     settings = {"backbone": backbone, "learning_rate": 1e-3, "epochs": 8, "on_summary": (summary := []).append}
     model = cbt.train(sentences(300), tmp_path, concepts=["walrus", "teapot"], scorer=ToyScorer(), **settings)

@@ -128,3 +128,11 @@ def test_the_clause_loss_takes_the_highest_logit_in_each_clause_with_a_label():
     logits, ids = torch.tensor([[[9.0], [1], [2], [-1], [5]]]), torch.tensor([[0, 1, 1, 2, 3]])
     loss = clause_loss(logits, ids, torch.tensor([[[1.0], [0], [torch.nan]]]))
     assert_close(loss, -torch.tensor([2.0, 1]).sigmoid().log().mean())
+
+
+def test_evidence_is_in_characters_of_the_text_as_it_was_given():
+    model, text = tiny.scrambled(tiny.classifier()), "  \r\n soup bread\r\nthe ball . rain  "
+    [(_, predicted)] = cbt.predict(model, [text])
+    assert predicted.concepts == cbt.explain(model, [text])[0].concepts
+    for evidence in (each.evidence for each in predicted.concepts):
+        assert text[evidence.start : evidence.end] == evidence.text in ("soup bread", "the ball .", "rain")

@@ -28,6 +28,20 @@ def with_clause_labels(data: Dataset, by_row: list[list[str]], labels: Floats, n
     return data.add_column(COLUMN, pa.ListArray.from_arrays(texts.offsets, clauses))
 
 
+def clause_names(data: Dataset) -> list[str]:
+    """The concepts that `data` has clause labels for."""
+    if COLUMN not in data.column_names:
+        return []
+    try:
+        clause = data.features[COLUMN].feature
+        return [] if getattr(clause, "dtype", None) == "null" else list(clause["labels"])
+    except (AttributeError, KeyError, TypeError):
+        raise ValueError(
+            f"The column {COLUMN!r} must hold lists of clauses, as `score_clauses` writes them. JSON and Parquet keep "
+            "those, and CSV does not."
+        ) from None
+
+
 def read_clause_labels(data: Dataset, names: Sequence[str]) -> list[tuple[list[str], Floats]]:
     """Each row's clauses, and their `(clauses, names)` labels, with NaN for a name that the column lacks."""
     column = data.with_format("arrow", columns=[COLUMN])[:][COLUMN].combine_chunks()

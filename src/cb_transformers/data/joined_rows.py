@@ -18,17 +18,18 @@ CLAUSES = 2
 FEWEST_ROWS, MOST_ROWS = 200, 1000
 
 
-def with_joined_rows(rows: Dataset, frame: Sequence[int], seed: int) -> Dataset:
+def with_joined_rows(rows: Dataset, frame: Sequence[int], max_length: int, seed: int) -> Dataset:
     """`rows` have `clause_ids` and `clause_scores`, and as many special tokens as `frame` says."""
     has_clauses = [any(ids) for ids in rows["clause_ids"]]
-    if sum(has_clauses) < CLAUSES:
-        return rows
     labeled = rows.select(np.flatnonzero(has_clauses)).to_list()
     clauses = [
         (np.array(row["input_ids"])[np.array(row["clause_ids"]) == number].tolist(), scores)
         for row in labeled
         for number, scores in enumerate(row["clause_scores"], 1)
     ]
+    clauses = [each for each in clauses if CLAUSES * len(each[0]) + sum(frame) <= max_length]
+    if len(clauses) < CLAUSES:
+        return rows
     first, (before, after) = labeled[0], frame
     opening, closing = first["input_ids"][:before], first["input_ids"][len(first["input_ids"]) - after :]
     generator, joined = np.random.default_rng(seed), []

@@ -15,6 +15,7 @@ from transformers.utils import logging
 from ..modeling.configuration_concepts import closest_names
 from ..text import fold
 from .chats import TEMPLATE_COLUMNS, as_conversation, chat_columns
+from .clause_labels import COLUMN as CLAUSE_LABELS
 from .columns import as_text, is_empty, is_multi_hot, label_names
 from .concept_labels import COLUMN, TRUTH, read_concept_labels, with_concept_labels
 from .table import CHAT_NAMES, LABEL_NAMES, Placeholder, Table, TableFormat, column_key
@@ -46,6 +47,8 @@ def labeled_data(
     texts, labels = table.texts(columns), class_cells(table, column, form.label_separator, classes, ordered)
     own = own_concept_labels(table, concepts, taken=[*columns, column])
     log_reading(table, columns, column, labels, own)
+    if concepts and (clauses := table.find(CLAUSE_LABELS)) is not None:
+        own[CLAUSE_LABELS] = table.cells(clauses)
     return with_stored_labels(Dataset.from_dict({"text": texts, "label": labels, **own}), table, concepts)
 
 

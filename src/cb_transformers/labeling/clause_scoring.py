@@ -11,9 +11,9 @@ from transformers.utils import logging
 
 from ..clauses import clause_spans
 from ..concepts import ConceptSet, ConceptsLike
-from ..data.clause_labels import highest_labels, with_clause_labels
+from ..data.clause_labels import clause_names, highest_labels, with_clause_labels
 from ..data.columns import read_texts, require_dataset
-from ..data.concept_labels import label_sources, read_concept_labels, with_concept_labels
+from ..data.concept_labels import label_sources, read_concept_labels, with_concept_labels, without_stored_labels
 from .rounds import Floats, Rounds
 from .scorers import STRONG_SCORER, UNRELATED, CosineScorer, EntailmentScorer, Scorer, ScorerLike, as_scorer
 
@@ -75,16 +75,17 @@ def score_clauses(
     scorer = EntailmentScorer(STRONG_SCORER) if scorer == "entailment" else as_scorer(scorer)
     require_dataset(data)
     texts, given = read_texts(data, text_column), read_concept_labels(data, concepts.names, [text_column])
-    if not (due := np.flatnonzero(np.isnan(given).any(0)).tolist()):
+    is_due = np.isnan(given)
+    if clause_names(data):  # those are all made again, since a new concept needs its rivals
+        is_due = np.isnan(read_concept_labels(without_stored_labels(data), concepts.names, [text_column]))
+    if not (due := np.flatnonzero(is_due.any(0)).tolist()):
         return with_concept_labels(data, given, concepts.names, label_sources(data))
     if budget is None:
         budget = max(DEFAULT_BUDGET, FEWEST_PAIRS_PER_CONCEPT * len(due))
     if budget < len(due):
         raise ValueError(f"A budget of {budget} pairs is less than one for each of the {len(due)} concepts.")
 
-    by_row = _clauses_of_some(
-        texts, np.flatnonzero(np.isnan(given).any(1)), budget // min(PAIRS_PER_CLAUSE, len(due)), seed
-    )
+    by_row = _clauses_of_some(texts, np.flatnonzero(is_due.any(1)), budget // min(PAIRS_PER_CLAUSE, len(due)), seed)
     places = {clause: place for place, clause in enumerate(dict.fromkeys(chain(*by_row)))}
     labels = np.full((len(places), len(concepts)), np.nan, dtype=np.float32)
     if places:

@@ -245,6 +245,11 @@ class ClassifierTask(Task):
         for table in chunks:
             columns = table.text_columns(form.text_columns)
             texts = table.texts(columns)
+            if isinstance(source, list):  # as they are, so that the evidence is in characters of the input
+                texts = [
+                    given if text and isinstance(given, str) else text
+                    for given, text in zip(source, texts, strict=True)
+                ]
             keys = [{"text": text} for text in texts]
             if id_column is not None:
                 keys = [

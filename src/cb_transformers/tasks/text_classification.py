@@ -13,8 +13,7 @@ from torch import Tensor
 
 from ..concepts import ConceptSet
 from ..data.batches import Batches, Collator
-from ..data.clause_labels import COLUMN as CLAUSE_LABELS
-from ..data.clause_labels import read_clause_labels, with_clause_inputs
+from ..data.clause_labels import clause_names, read_clause_labels, with_clause_inputs
 from ..data.columns import checked_texts, read_texts
 from ..data.joined_rows import with_joined_rows, without_joined_rows
 from ..data.rows import column_tensor, sample_rows, token_inputs, tokenize, with_array
@@ -81,6 +80,8 @@ class TextClassifierSetup(ClassifierSetup):
         if options.recipe == "published":
             scorer = automatic_concept_scorer(self.device) if options.scorer is None else self._scorer()
             return score_concepts(rows, concepts, scorer=scorer, **settings), validation
+        if set(concepts.names) <= set(clause_names(rows)):
+            return rows, validation
         scorer = choose_scorer(options, self.device, default=STRONG_SCORER)
         return score_clauses(rows, concepts, scorer=scorer, **settings), validation
 
@@ -117,11 +118,11 @@ class TextClassifierRecipe(TextRecipe, ClassifierRecipe):
 
     def prepare_training(self, data: Dataset) -> Dataset:
         rows, config = super().prepare_training(data), self.model.config
-        if not config.reads_tokens or CLAUSE_LABELS not in data.column_names or "input_ids" in data.column_names:
+        if not config.reads_tokens or not clause_names(data) or "input_ids" in data.column_names:
             return rows
         labeled = read_clause_labels(data, config.concept_names)
         rows = with_clause_inputs(rows, read_texts(data, self.args.text_column), labeled, self.tokenizer)
-        return with_joined_rows(rows, config.window_frame, self.args.seed)
+        return with_joined_rows(rows, config.window_frame, self.max_length, self.args.seed)
 
     def term_counts(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         known = {"clause": batch["clause_scores"].isfinite().sum()} if "clause_scores" in batch else {}
