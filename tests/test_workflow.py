@@ -40,7 +40,7 @@ def test_a_path_a_data_set_a_data_frame_and_the_command_give_the_same_classifier
         assert_close(model.state_dict(), weights(tmp_path / "command"), rtol=0, atol=0)
     assert summaries == [printed.rstrip()] * 3
     other = cbt.train(file, tmp_path / "other", seed=4, **options)
-    assert not other.bottleneck.head.bias.equal(model.bottleneck.head.bias)
+    assert not other.bottleneck.plain.bias.equal(model.bottleneck.plain.bias)
 
 
 def test_the_trainers_defaults_give_the_weights_of_train(bert, tmp_path):

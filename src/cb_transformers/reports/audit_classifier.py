@@ -92,8 +92,8 @@ def measure_decisions(audit: Audit, rows: Rows) -> None:
     accuracy = share(rows.hits(logits))
     audit.add("accuracy", accuracy, f"The model gets {accuracy[0]:.1%} of the rows right.")
     if not rows.named.all():
-        right = share(rows.hits(logits)[rows.named])
-        audit.add("named_accuracy", right, f"Of the named decisions, {right[0]:.1%} are right.", if_nan=NONE_NAMED)
+        named = share(rows.hits(logits)[rows.named])
+        audit.add("named_accuracy", named, f"Of the named decisions, {named[0]:.1%} are right.", if_nan=NONE_NAMED)
     f1 = resampled(macro_f1, predicted, truth)
     audit.add("macro_f1", f1, f"With every class counting the same, its F1 is {f1[0]:.3f}.")
 

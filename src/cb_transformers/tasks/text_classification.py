@@ -153,6 +153,7 @@ class TextClassifierRecipe(TextRecipe, ClassifierRecipe):
                 rows.select(self.known_concept_targets(rows)[1].any(1).nonzero()[:, 0].tolist()), READER_ROWS
             )
             logits = self.task.read(labeled).concept_logits
+            assert logits is not None
             calibrate_reader(self.model.bottleneck.reader, logits, column_tensor(labeled, "concept_labels"))
         super().finish(rows, validation)
 
