@@ -505,9 +505,9 @@ class Windows:
         self.length, self.middle, device = mask.shape[1], (before + size - after - 1) / 2, mask.device
         overflow = (mask.long().sum(1, keepdim=True) - size).clamp(min=0)
         extra = (overflow + stride - 1) // stride
-        slots = torch.arange((torch.sym_max(self.length, size) - size + stride - 1) // stride + 1, device=device)
+        slots = torch.arange((max(self.length, size) - size + stride - 1) // stride + 1, device=device)
         self.is_new, self.starts = slots <= extra, slots.minimum(extra) * overflow // extra.clamp(min=1)
-        places = torch.arange(torch.sym_min(self.length, size), device=device)
+        places = torch.arange(min(self.length, size), device=device)
         shifts = torch.where(places >= size - after, overflow[..., None], self.starts[..., None])
         rows = torch.arange(mask.shape[0], device=device)[:, None] * self.length
         positions = (rows[..., None] + places + shifts * (places >= before)).flatten(0, 1)
