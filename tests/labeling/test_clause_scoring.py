@@ -182,3 +182,4 @@ def test_nonsense_concepts_name_nothing_and_cost_no_accuracy(backbone, tmp_path)
     found = cbt.explain(model, test := sentences(30, seed=1))
     assert [(each.label, each.named) for each in found] == [(label, False) for label in test["label"]]
     assert "The concepts make 0% of the decisions" in summary[0]
+    assert cbt.audit(model, sentences(90, seed=1), scorer=None).flags == ["named_share"]

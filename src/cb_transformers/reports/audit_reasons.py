@@ -15,11 +15,13 @@ from .decisions import Explanation
 MOST_JUDGED = 300
 # The precision is flagged if all of its interval lies under this, and a concept is named if its own does.
 LOWEST_PRECISION = 0.7
+LOWEST_SHARE = 0.05
 
 
 def measure_naming(audit: Audit, rows: Rows) -> None:
     named = share(rows.named)
-    audit.add("named_share", named, f"The concepts make {named[0]:.0%} of the decisions, and only those have reasons.")
+    sentence = f"The concepts make {named[0]:.0%} of the decisions, and only those have reasons."
+    audit.add("named_share", named, sentence, flagged=named[1][1] < LOWEST_SHARE)
 
 
 def measure_reasons(
