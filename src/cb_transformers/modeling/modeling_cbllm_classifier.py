@@ -176,7 +176,7 @@ class TokenBottleneck(ClassifierBottleneck):
     Buffers:
         present_above: The probability up to which a concept reads 0.
         certainty: The least activation of a named decision's strongest reason.
-        margin: The least lead of a named decision, in logits. Fitted after training.
+        margin: The least lead of a named decision, in logits. It is 0 until it is fitted, after training.
     """
 
     present_above: Tensor
@@ -196,7 +196,7 @@ class TokenBottleneck(ClassifierBottleneck):
         init.zeros_(self.plain.bias)
         init.constant_(self.present_above, 0.5)
         init.constant_(self.certainty, 0.93)
-        init.constant_(self.margin, 2.0)
+        init.zeros_(self.margin)
 
     def read(self, states: Tensor, mask: Tensor) -> Readout:
         readout = super().read(states, mask)
