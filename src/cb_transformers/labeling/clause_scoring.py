@@ -16,6 +16,7 @@ from ..data.columns import read_texts, require_dataset
 from ..data.concept_labels import label_sources, read_concept_labels, with_concept_labels, without_stored_labels
 from .rounds import Floats, Rounds
 from .scorers import STRONG_SCORER, UNRELATED, CosineScorer, EntailmentScorer, Scorer, ScorerLike, as_scorer
+from .scoring import check_budget
 
 logger = logging.get_logger(f"transformers.{__name__}")
 
@@ -82,8 +83,7 @@ def score_clauses(
         return with_concept_labels(data, given, concepts.names, label_sources(data))
     if budget is None:
         budget = max(DEFAULT_BUDGET, FEWEST_PAIRS_PER_CONCEPT * len(due))
-    if budget < len(due):
-        raise ValueError(f"A budget of {budget} pairs is less than one for each of the {len(due)} concepts.")
+    check_budget(budget, len(due))
 
     by_row = _clauses_of_some(texts, np.flatnonzero(is_due.any(1)), budget // min(PAIRS_PER_CLAUSE, len(due)), seed)
     places = {clause: place for place, clause in enumerate(dict.fromkeys(chain(*by_row)))}

@@ -62,8 +62,7 @@ def score_concepts(
     wanted = np.isnan(labels)
     scorable = np.isnan(read_concept_labels(without_stored_labels(data), concepts.names, [text_column])).sum(0)
     if budget is not None and budget < scorable.sum():
-        if budget < (unlabeled := np.count_nonzero(scorable)):
-            raise ValueError(f"A budget of {budget} pairs is less than one for each of the {unlabeled} concepts.")
+        check_budget(budget, int(np.count_nonzero(scorable)))
         due = (equal_shares(budget, scorable) - (scorable - wanted.sum(0))).clip(min=0)
         cosines = scorer.shortlister.cosines(texts, concepts.descriptions) if due.any() else np.zeros_like(labels)
         wanted = choose_pairs(wanted, cosines, due, concepts.descriptions, seed)
@@ -71,6 +70,11 @@ def score_concepts(
         labels[wanted] = scorer.score(texts, concepts.descriptions, wanted)[wanted]
     sources = dict.fromkeys([*label_sources(data), *[scorer.description] * bool(wanted.any())])
     return with_concept_labels(data, labels, concepts.names, list(sources))
+
+
+def check_budget(budget: int, concepts: int) -> None:
+    if budget < concepts:
+        raise ValueError(f"A budget of {budget} pairs is less than one for each of the {concepts} concepts.")
 
 
 def scored_texts(data: Dataset, text_column: str) -> list[str]:

@@ -114,7 +114,7 @@ def classifier_epochs(rows: int) -> int:
 
 
 class ClassifierRecipe(Recipe):
-    """The class loss and the concept loss train everything together; then the head is fitted exactly."""
+    """Trains on the class loss and the concept loss; then fits the head exactly, and its thresholds and margin."""
 
     task: "ClassifierTask"
     defaults: dict[str, Any] = {"concept_loss_weight": 2.0, "elastic_net_weight": DEFAULT_PENALTY}

@@ -281,17 +281,17 @@ class TextClassificationTask(ClassifierTask):
         measure_reasons(report, rows, scorer, explain)
 
     def check_reasons(self, rows: Dataset, validation: Dataset | None) -> list[str]:
-        data, kind = (
-            (sample_rows(rows, CHECKED_ROWS), "training") if validation is None else (validation, "validation")
-        )
-        report, checked = Audit(len(data)), self._labeled(data, "text", "label")
+        sample = self._labeled(sample_rows(rows, CHECKED_ROWS), "text", "label")
+        checked = sample if validation is None else self._labeled(validation, "text", "label")
+        data, kind = checked.data, "training" if validation is None else "validation"
+        report = Audit(len(data))
         self.measure_reasons(report, checked, "auto")
         self.model.record_figures(report.figure_dicts(), f"{len(data):,} {kind} rows")
         lines = [f"\nOn {counted(len(data), f'{kind} row')}:"]
         lines += ["Warning: " * each.flagged + each.sentence for each in report.figures.values()]
         if why := report.unmeasured.get("reason_precision"):
             lines.append(f"No reason was checked. {why}")
-        is_read = self.read_data(sample_rows(rows, CHECKED_ROWS), "text").concepts.any(0).tolist()
+        is_read = sample.reading.concepts.any(0).tolist()
         doubts = {
             name: "never found"
             for name, found in zip(self.model.config.concept_names, is_read, strict=True)
