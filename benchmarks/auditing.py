@@ -14,7 +14,7 @@ from transformers import set_seed
 import cb_transformers as cbt
 from cb_transformers.data.concept_labels import with_concept_labels
 from cb_transformers.labeling.embeddings import DualEncoder
-from cb_transformers.tasks.text_classification import DEFAULT_TEXT_BACKBONE
+from cb_transformers.labeling.languages import ENGLISH
 
 from .common import data_parser, print_table
 from .concept_truth import human_labels
@@ -34,7 +34,7 @@ def taught_by_class(trial: Trial) -> Any:
     set_seed(0)
     concepts = trial.model().config.concepts
     model = cbt.CBLLMForSequenceClassification.from_backbone(
-        DEFAULT_TEXT_BACKBONE, concepts, sorted(trial.train.unique("label")), format_version=1
+        ENGLISH.embedder, concepts, sorted(trial.train.unique("label")), format_version=1
     )
     args = cbt.CBTrainingArguments(str(trial.folder), save_strategy="no", concept_loss_weight=2)
     train_quietly(cbt.CBTrainer(model, args, train_dataset=cbt.score_concepts(trial.train, concepts)))

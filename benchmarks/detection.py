@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from sklearn.metrics import roc_auc_score
 
+from cb_transformers.labeling.languages import ENGLISH
 from cb_transformers.reports.audit_language import language_batches, read_language
-from cb_transformers.tasks.text_classification import DEFAULT_TEXT_BACKBONE
 
 from .common import print_table
 from .judges import Judge
@@ -28,7 +28,7 @@ def main() -> None:
 
     models = LanguageModels(options, "toxicchat", train, validation, LABELS, TOKENS, TRAINING)
     ours = read_language(models.ours(), language_batches(models.prepare(held_out))).concepts.log()
-    folder = plain_classifier(options.cache, DEFAULT_TEXT_BACKBONE, train, TOKENS, LABELS, num_train_epochs=EPOCHS)
+    folder = plain_classifier(options.cache, ENGLISH.embedder, train, TOKENS, LABELS, num_train_epochs=EPOCHS)
     plain = Judge(folder, TOKENS)
     theirs = torch.from_numpy(class_logits(plain.model, plain.tokenizer, list(held_out["text"]), TOKENS))
 

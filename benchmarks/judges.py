@@ -8,8 +8,8 @@ from datasets import Dataset
 from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from cb_transformers.labeling.languages import ENGLISH
 from cb_transformers.reports.audit_language import language_batches, token_losses
-from cb_transformers.tasks.text_classification import DEFAULT_TEXT_BACKBONE
 
 from .plain import classify, plain_classifier
 
@@ -26,9 +26,7 @@ class Judge:
 
     @classmethod
     def trained(cls, cache: Path, rows: Dataset, labels: list[str], max_length: int = 32) -> "Judge":
-        return cls(
-            plain_classifier(cache, DEFAULT_TEXT_BACKBONE, rows, max_length, labels, num_train_epochs=2), max_length
-        )
+        return cls(plain_classifier(cache, ENGLISH.embedder, rows, max_length, labels, num_train_epochs=2), max_length)
 
     def __call__(self, texts: list[str]) -> NDArray[np.int64]:
         return classify(self.model, self.tokenizer, texts, self.max_length)

@@ -43,18 +43,19 @@ def train_quietly(trainer: Trainer) -> None:
 
 
 def plain_classifier(
-    cache: Path, backbone: str, data: Dataset, max_length: int, labels: list[str], **settings: Any
+    cache: Path, backbone: str, data: Dataset, max_length: int, labels: list[str] | None, **settings: Any
 ) -> Path:
+    """Without `labels`, it learns `label` as a number."""
     settings = SCHEDULE | {"learning_rate": 1e-4, "seed": 0} | settings
 
     def build(folder: Path) -> None:
         set_seed(settings["seed"])
         tokenizer = AutoTokenizer.from_pretrained(backbone)
-        model = AutoModelForSequenceClassification.from_pretrained(backbone, num_labels=len(labels))
+        model = AutoModelForSequenceClassification.from_pretrained(backbone, num_labels=len(labels or [0]))
         rows = data.map(
             lambda row: {
                 **tokenizer(row["text"], truncation=True, max_length=max_length),
-                "labels": labels.index(row["label"]),
+                "labels": labels.index(row["label"]) if labels else row["label"],
             },
             remove_columns=data.column_names,
         )

@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import cb_transformers as cbt
 from cb_transformers.data.tokens import DEFAULT_MAX_LENGTH
-from cb_transformers.tasks.text_classification import DEFAULT_TEXT_BACKBONE
+from cb_transformers.labeling.languages import ENGLISH
 
 from .common import data_parser, interval, mean_gap, print_table, read_rows, run_folder, time_ratio
 from .concept_truth import JUDGE, read_concepts
@@ -52,7 +52,7 @@ class Trial:
         settings = our_schedule(len(self.train)) | {"seed": self.options.seed}
         labels = sorted(self.train.unique("label"))
         folder = plain_classifier(
-            self.options.cache, DEFAULT_TEXT_BACKBONE, self.train, DEFAULT_MAX_LENGTH, labels, **settings
+            self.options.cache, ENGLISH.embedder, self.train, DEFAULT_MAX_LENGTH, labels, **settings
         )
         return AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
 

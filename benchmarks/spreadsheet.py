@@ -16,7 +16,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 import cb_transformers as cbt
 from cb_transformers.data.tokens import DEFAULT_MAX_LENGTH
-from cb_transformers.tasks.text_classification import DEFAULT_TEXT_BACKBONE
+from cb_transformers.labeling.languages import ENGLISH
 
 from .common import CACHE, interval, mean_gap, print_table, run_folder
 from .concept_truth import auc_cells, human_labels, judged_labels, read_concepts
@@ -123,7 +123,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--methods", nargs="+", choices=METHODS[1:], default=METHODS[1:], help="beside plain")
     parser.add_argument("--split", choices=["test", "validation"], default="test", help="tune on validation only")
     parser.add_argument("--rows", type=int, default=3000, help="the most training rows")
-    parser.add_argument("--backbone", default=DEFAULT_TEXT_BACKBONE)
+    parser.add_argument("--backbone", default=ENGLISH.embedder)
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--budget", type=int, help="the pairs to score; not for the published recipe")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from transformers import set_seed
 
 import cb_transformers as cbt
-from cb_transformers.tasks.text_classification import DEFAULT_TEXT_BACKBONE
+from cb_transformers.labeling.languages import ENGLISH
 
 from .common import TRAIN_ROWS, data_parser, interval, print_table
 from .plain import train_quietly
@@ -33,7 +33,7 @@ def with_cue(data: Dataset, label: str, share: float = 1) -> Dataset:
 
 def train(data: Dataset) -> Any:
     set_seed(0)
-    model = cbt.CBLLMForSequenceClassification.from_backbone(DEFAULT_TEXT_BACKBONE, CONCEPTS)
+    model = cbt.CBLLMForSequenceClassification.from_backbone(ENGLISH.embedder, CONCEPTS)
     with tempfile.TemporaryDirectory() as folder:
         args = cbt.CBTrainingArguments(folder, save_strategy="no", train_sampling_strategy="group_by_length")
         train_quietly(cbt.CBTrainer(model, args, train_dataset=cbt.score_clauses(data, CONCEPTS)))

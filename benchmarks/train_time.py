@@ -19,7 +19,7 @@ import sys, torch
 from pathlib import Path
 from benchmarks.plain import our_schedule, plain_classifier
 from cb_transformers.data.tokens import DEFAULT_MAX_LENGTH
-from cb_transformers.tasks.text_classification import DEFAULT_TEXT_BACKBONE
+from cb_transformers.labeling.languages import ENGLISH
 from cb_transformers.data.holdout import hold_out
 
 from datasets import Dataset
@@ -27,7 +27,7 @@ from datasets import Dataset
 data = Dataset.from_json(sys.argv[1], keep_in_memory=True)
 rows = hold_out(data.map(lambda row: {"label": [row["label"]]}), 0)[0].map(lambda row: {"label": row["label"][0]})
 schedule = our_schedule(len(rows))
-plain_classifier(Path(sys.argv[2]), DEFAULT_TEXT_BACKBONE, rows, DEFAULT_MAX_LENGTH, data.unique("label"), **schedule)
+plain_classifier(Path(sys.argv[2]), ENGLISH.embedder, rows, DEFAULT_MAX_LENGTH, data.unique("label"), **schedule)
 """
 
 # With the stock classes alone, and in batches of the size that the command uses.

@@ -96,7 +96,6 @@ def provided(tmp_path_factory):
     reviews, topics = cbt.load_demo_data("reviews"), cbt.load_demo_data("topics")
     tokenizer = demo_tokenizer([*reviews["text"], *topics["text"]])
     sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 1}
-    # Large weights make the scores differ enough for some proposed concepts to pass their trial.
     entailment = {"id2label": {0: "neutral", 1: "entailment"}, "initializer_range": 1.0}
     tiny.backbone("bert", AutoModelForSequenceClassification, **sizes, **entailment).save_pretrained(stock / "encoder")
     tiny.backbone("llama", AutoModelForCausalLM, **sizes).save_pretrained(stock / "decoder")
@@ -130,7 +129,7 @@ def trained(provided, tmp_path_factory):
 
 @pytest.fixture
 def quick(monkeypatch):
-    """Fewer steps of everything, no Hub, and a writer that gives each text as its own reason."""
+    """Fewer steps, no Hub, a writer of fixed replies, and a search that keeps what random models read."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("cb_transformers.tasks.classification.classifier_epochs", lambda rows: 1)
     monkeypatch.setattr("cb_transformers.tasks.generation.epochs_for", lambda *sizes: 1)
@@ -140,9 +139,15 @@ def quick(monkeypatch):
     monkeypatch.setattr("cb_transformers.fitting.sampling.SAMPLE_TOKENS", 4)
     monkeypatch.setattr(torch, "compile", lambda function, fullgraph: function)  # other tests trace the models
     monkeypatch.setattr(tasks, "TASKS", list(tasks.TASKS))
-    monkeypatch.setattr(
-        cbt.ChatModel, "reply", lambda _, chats, tokens: [chat[-1]["content"].splitlines()[0] for chat in chats]
-    )
+    monkeypatch.setattr(cbt.ChatModel, "reply", lambda _, chats, tokens: [" ".join(CONCEPTS["negative"])] * len(chats))
+    for name in (
+        "selection.LEAST_GAIN",
+        "selection.LEAST_GAIN_PER_ROW",
+        "search.LEAST_RELIABILITY",
+        "search.LEAST_CLOSENESS",
+    ):
+        monkeypatch.setattr(f"cb_transformers.labeling.{name}", -1)
+    monkeypatch.setattr("cb_transformers.labeling.statements.RESTATING", 2)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(snippets(page))], ids=lambda page: page.name)

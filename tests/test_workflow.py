@@ -94,7 +94,7 @@ def test_scores_that_a_data_set_has_are_kept_with_their_scorer(bert, encoder, tm
     [
         ({"epoch": 1}, TypeError, "epoch"),
         ({"epochs": 0}, ValueError, "`epochs` must be at least 1"),
-        ({"task": "sing"}, ValueError, r"`task` must be one of \['classify', 'generate'\]"),
+        ({"task": "sing"}, ValueError, r"`task` must be one of \['classify', 'generate', 'regress'\]"),
         ({"captioner": "x"}, ValueError, "`captioner` does not apply, since the DataFrame holds texts"),
         ({"text_column": "words"}, ValueError, "no column 'words'.*`text_column`"),
     ],

@@ -110,7 +110,7 @@ def scrambled(model):
                 tensor.fill_(-1)
             elif name.startswith("plain"):
                 tensor.copy_(torch.randn(tensor.shape, generator=torch.Generator().manual_seed(2)))
-            elif name not in ("kept", "fitted"):
+            elif name not in ("kept", "fitted", "legibility", "target_mean", "target_std"):
                 scale = 1.0 if name.startswith(("up", "head")) else 0.1
                 tensor.copy_(scale * torch.randn(tensor.shape, generator=generator))
     return model

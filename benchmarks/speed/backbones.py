@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, PreTrainedTokenizerFast, SiglipConfig
 
 from cb_transformers.labeling.embeddings import DEFAULT_ENCODER
-from cb_transformers.tasks.text_classification import DEFAULT_TEXT_BACKBONE
+from cb_transformers.labeling.languages import ENGLISH
 
 LLAMA_8B = {"intermediate_size": 14_336, "num_key_value_heads": 8, "vocab_size": 128_256}
 NARROW = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -18,7 +18,7 @@ RANDOM = {
 }
 BACKBONES = {
     "language": {"cpu": ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"], "cuda": ["Llama 8B"]},
-    "text": {"cpu": [DEFAULT_TEXT_BACKBONE], "cuda": ["Llama 8B"]},
+    "text": {"cpu": [ENGLISH.embedder], "cuda": ["Llama 8B"]},
     "image": {"cpu": [DEFAULT_ENCODER], "cuda": ["SigLIP base"]},
 }
 

@@ -26,8 +26,8 @@ from cb_transformers.data.tokens import DEFAULT_MAX_LENGTH
 from cb_transformers.fitting.sparse_head import DEFAULT_PENALTY, solve_elastic_net
 from cb_transformers.labeling import cache
 from cb_transformers.labeling.embeddings import DEFAULT_ENCODER
+from cb_transformers.labeling.languages import ENGLISH
 from cb_transformers.modeling.losses import L1_SHARE, elastic_net
-from cb_transformers.tasks.text_classification import DEFAULT_TEXT_BACKBONE
 
 from ..common import time_ratio
 from ..concept_truth import human_labels
@@ -78,12 +78,12 @@ def predict(options: Namespace) -> Iterator[list[str]]:
         classify = pipeline("text-classification", model, device="cpu")
         return [row["label"] for row in classify(texts, batch_size=32, truncation=True, max_length=DEFAULT_MAX_LENGTH)]
 
-    times = time_ratio(found := Last(ours), lambda: stock(DEFAULT_TEXT_BACKBONE), 3)
+    times = time_ratio(found := Last(ours), lambda: stock(ENGLISH.embedder), 3)
     same = sum(np.equal(found.result, stock(folder)))
     yield [f"`predict`, {len(texts):,} Yelp reviews, s", *times, f"{same:,} labels as in the pipeline"]
     if options.onnx_python:
         request = {"inputs": texts, "batch_size": 32, "truncation": True, "max_length": DEFAULT_MAX_LENGTH}
-        with onnx_peer(options.onnx_python, PIPELINE, DEFAULT_TEXT_BACKBONE) as ask:
+        with onnx_peer(options.onnx_python, PIPELINE, ENGLISH.embedder) as ask:
             yield ["the same beside ONNX, s", *time_ratio(ours, partial(ask, request), 3), ""]
 
 

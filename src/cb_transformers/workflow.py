@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from .tasks import setup_for, task_of
 from .tasks.arguments import CBTrainingArguments
 from .tasks.base import Setup
 from .tasks.options import ConceptOptions, TrainOptions, takes_options
+from .text import duration, printable
 from .trainer import CBTrainer
 
 logger = logging.get_logger(f"transformers.{__name__}")
@@ -31,6 +33,7 @@ logger = logging.get_logger(f"transformers.{__name__}")
 
 CHECKPOINTS = "_cb_training"
 CHECKPOINT_SHARE = 0.2
+FIRST_LIST = "first_concepts.yaml"
 
 
 @takes_options(TrainOptions)
@@ -67,7 +70,7 @@ def train(
     logger.info(f"Training on {len(rows):,} rows, and validating on {len(validation or ()):,}.")
 
     with run:
-        concepts = setup.listed or setup.propose(rows)
+        concepts = setup.listed or setup.propose(rows, partial(_show_first_list, out / FIRST_LIST))
         rows, validation = setup.label(rows, validation, concepts)
         set_seed(settings.seed)
         trainer = CBTrainer(setup.build(concepts), args, None, rows, validation, peft_config=setup.peft_config)
@@ -107,6 +110,17 @@ def draft_concepts(data: Source, **options: Any) -> ConceptSet:
     return setup.propose(setup.rows)
 
 
+def _show_first_list(file: Path, concepts: ConceptSet, seconds: float) -> None:
+    _save_concepts(concepts, file, proposed=True)
+    listed = "".join(f"\n  {printable(each.name)} ({printable(', '.join(each.classes))})" for each in concepts)
+    for line in f"The first concepts, saved in {file}:{listed}".splitlines():  # a message is one line
+        logger.info(line)
+    logger.info(
+        f"The rest of the run will take about {duration(seconds)}. If these concepts miss the point, stop it, edit "
+        "that file, and pass it as `concepts`."
+    )
+
+
 def _arguments(setup: Setup, out: Path) -> CBTrainingArguments:
     return CBTrainingArguments(
         str(out),
@@ -138,6 +152,7 @@ def require_free_folder(out: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{out} is a file, not an empty folder. Choose another `out`.")
     finish_save(out)
     names = set(os.listdir(out) if out.exists() else ()) - {CHECKPOINTS, STAGE}
+    names = {name for name in names if not name.startswith(Path(FIRST_LIST).stem)}
     if names and not overwrite:
         purpose = "replace the model in it" if names & set(CONFIGS) else "write into it"
         raise FileExistsError(

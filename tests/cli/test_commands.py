@@ -205,9 +205,33 @@ def test_concepts_writes_the_file_that_train_would_propose(folder, tmp_path):
         run("concepts", data, "--out", tmp_path / "c.txt", *flags)
         assert "exists" in run("concepts", data, "--out", tmp_path / "c.txt", *flags, code=1).stderr
         training = ("--eval", data, "--backbone", folder / "backbone", "--epochs", 1)
-        run("train", data, "--out", tmp_path / "model", *training, *flags)
+        notes = run("train", data, "--out", tmp_path / "model", *training, *flags).stderr
+    first = cbt.ConceptSet.load(tmp_path / "model" / "first_concepts.yaml")
+    assert notes.index(first.names[0]) < notes.index("The rest of the run will take about") < notes.index("Round 2")
+    assert notes.count("will take about") == 1
     concepts = cbt.ConceptSet.load(tmp_path / "c.yaml")
     assert "praise\n  The " in printed
     assert cbt.ConceptSet.load(tmp_path / "model" / "concepts.yaml") == concepts
     assert cbt.ConceptSet.load(tmp_path / "c.txt").names == concepts.names
     assert AutoModel.from_pretrained(tmp_path / "model").config.concept_names == concepts.names
+
+
+def test_a_run_that_was_stopped_at_its_first_list_goes_on_from_the_edited_file(folder, tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    test_proposing.tickets().to_csv(data := tmp_path / "tickets.csv")
+    first = tmp_path / "model" / "first_concepts.yaml"
+    with mock_endpoint(test_proposing.answer) as server:
+        command = ("train", data, "--out", first.parent, "--backbone", folder / "backbone", "--epochs", 1)
+        command += ("--endpoint", server.url, "--writer", "large", "--scorer", "chat")
+        with monkeypatch.context() as patch:
+            patch.setattr("cb_transformers.tasks.text_setup.score_clauses", lambda *_, **__: stop())
+            run(*command, code=130)
+        first.write_text(edited := "- The price was low.\n- The screen is broken.\n")
+        run(*command, "--concepts", first)
+    assert AutoModel.from_pretrained(first.parent).config.concept_names == [
+        "The price was low.",
+        "The screen is broken.",
+    ]
+    assert first.read_text() == edited

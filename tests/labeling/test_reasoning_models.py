@@ -10,7 +10,7 @@ from tokenizers import pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 
 import cb_transformers as cbt
-from cb_transformers.labeling.proposing import write_replies
+from cb_transformers.labeling.prompts import topic_question, write_replies
 from cb_transformers.labeling.scorers import ChatScorer
 
 from .. import tiny_vision as vision
@@ -89,15 +89,15 @@ def test_a_model_that_will_not_stop_reasoning_gives_no_label_or_reply_and_none_i
     with pytest.raises(ValueError, match="started to reason"):
         score(chat)
     with pytest.raises(ValueError, match="started to reason"):
-        write_replies(chat, [("soup", "food")])
+        write_replies(chat, [topic_question(["soup"])])
     assert score(scripted(folder, "qwen3", reasoner)[0]) == pytest.approx([1, 0], abs=1e-3)
 
 
 @pytest.mark.parametrize(("template", "role"), [("gemma", "user"), ("smollm2", "system")])
 def test_the_writers_instruction_arrives_with_or_without_a_system_role(template, role, folder):
     chat, prompts = scripted(folder, template, lambda text: "a")
-    assert write_replies(chat, [("soup", "food")])[0].startswith("aaa")
-    assert f"{role}\nGive three different reasons" in prompts[-1]
+    assert write_replies(chat, [topic_question(["soup"])])[0].startswith("aaa")
+    assert f"{role}\nSay what the texts are about" in prompts[-1]
     assert prompts[-1].endswith(("model\n", "assistant\n"))
 
 

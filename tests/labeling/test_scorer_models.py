@@ -1,7 +1,5 @@
 """Each scorer reads a model as its makers meant it to be read."""
 
-from collections import Counter
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,6 @@ from sentence_transformers import SentenceTransformer
 from tokenizers import pre_tokenizers
 
 import cb_transformers as cbt
-from cb_transformers.labeling.proposing import distinct_statements
 
 from .. import tiny
 
@@ -58,7 +55,7 @@ def test_a_model_whose_cosines_are_all_high_still_tells_concepts_apart():
     assert np.fliplr(found).diagonal().max() < 0.3
 
     food = ["The food was bad.", "The food was terrible.", "The waiter was rude."]
-    assert len(distinct_statements(Counter(food), scorer, 3)) == 2
+    assert (scorer.likeness(food[:1], food[1:]) > 0.8).tolist() == [[True, False]]
     scorer.present_at = 0.5
     with pytest.raises(ValueError, match="every concept would be present"):
         scores(scorer)

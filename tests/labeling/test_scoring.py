@@ -120,7 +120,8 @@ def test_a_larger_budget_adds_to_what_is_there(entailment):
     assert np.isfinite(scores(scored, scorer=entailment, budget=16)).sum() == len(entailment.pairs) == 16
 
 
-def test_an_interrupted_run_goes_on_where_it_stopped_and_says_how_long_it_will_take(encoder, capsys):
+def test_an_interrupted_run_goes_on_where_it_stopped_and_says_how_long_it_will_take(encoder, capsys, monkeypatch):
+    monkeypatch.setattr("cb_transformers.labeling.cache.LONG_SECONDS", 0)
     data, second = tiny.topic_data(20), CountingScorer(encoder)
     with pytest.raises(KeyboardInterrupt):
         scores(data, scorer=CountingScorer(encoder, lifetime=12))

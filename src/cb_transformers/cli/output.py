@@ -25,7 +25,7 @@ Predictions = Iterable[tuple[dict[str, str], Any]]
 
 def cell(text: str) -> str:
     """With an apostrophe before what a spreadsheet would run as a formula."""
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]?[\d.]+", text)
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]?[\d.]+(e[-+]\d+)?", text)
     return "'" * is_formula + printable(text.replace("\t", " "), keep="\n")
 
 
@@ -101,8 +101,9 @@ def write_csv(predictions: Predictions) -> None:
         cells = [""] * 6
         if decision:
             label = decision.label if decision.labels is None else "; ".join(decision.labels)
-            score = "" if decision.score is None else f"{decision.score:.4f}"
-            reasons = "; ".join(f"{each.name} ({each.contribution:+.2f})" for each in decision.concepts)
+            whole, part = (".7g", "+.4g") if decision.is_number else (".4f", "+.2f")
+            score = "" if decision.score is None else format(decision.score, whole)
+            reasons = "; ".join(f"{each.name} ({each.contribution:{part}})" for each in decision.concepts)
             evidence = decision.concepts[0].evidence if decision.concepts else None
             answers = ("yes" if each else "no" for each in (decision.truncated, decision.named))
             cells = [label or "", score, reasons, *answers, evidence.text if evidence else ""]

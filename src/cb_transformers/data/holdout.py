@@ -19,7 +19,7 @@ def hold_out(data: Dataset, seed: int, keys: Sequence[str] | None = None) -> tup
     Rows with the same key, by default their `text`, stay together, and every class keeps a row to train on.
     """
     cells = read_column(data, "label") if "label" in data.column_names else [[]] * len(data)
-    labels = [list(map(fold, each)) for each in cells]
+    labels = [list(map(fold, each)) if isinstance(each, list) else [] for each in cells]
     copies = defaultdict(list)
     for row, key in enumerate(keys or map(fold, read_column(data, "text"))):
         copies[key].append(row)

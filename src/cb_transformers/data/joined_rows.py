@@ -43,12 +43,16 @@ def with_joined_rows(rows: Dataset, frame: Sequence[int], max_length: int, seed:
             "clause_ids": [0] * before + numbers + [0] * after,
             "clause_scores": list(scores),
             "concept_labels": highest_labels(np.array(scores)).tolist(),
-            "labels": np.full_like(first["labels"], NO_CLASS).tolist(),
+            "labels": np.nan
+            if isinstance(first["labels"], float)
+            else np.full_like(first["labels"], NO_CLASS).tolist(),
         }
         joined.append(first | own)
     return concatenate_datasets([rows, Dataset.from_list(joined, features=rows.features)])
 
 
 def without_joined_rows(rows: Dataset) -> Dataset:
-    has_class = (column_tensor(rows, "labels") != NO_CLASS).view(len(rows), -1).any(1)
+    labels = column_tensor(rows, "labels")
+    is_number = labels.ndim == 1 and labels.is_floating_point()
+    has_class = ~labels.isnan() if is_number else (labels != NO_CLASS).view(len(rows), -1).any(1)
     return rows if has_class.all() else rows.select(has_class.nonzero()[:, 0].tolist())

@@ -6,7 +6,7 @@ import math
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from datasets import Dataset
@@ -44,8 +44,29 @@ def labeled_data(
     columns = table.text_columns(form.text_columns)
     column = label_column(table, form, columns)
     table = without_empty_rows(table, columns)
-    texts, labels = table.texts(columns), class_cells(table, column, form.label_separator, classes, ordered)
-    own = own_concept_labels(table, concepts, taken=[*columns, column])
+    texts = table.texts(columns)
+    labels = class_cells(table, column, form.label_separator, classes, ordered)
+    return text_rows(table, columns, column, texts, labels, concepts)
+
+
+def taught_data(
+    table: Table, form: TableFormat, teacher: Callable[[list[str]], list[Any]], concepts: Sequence[str]
+) -> Dataset:
+    """The same, with the `teacher`'s answers as `label`, whatever labels the table has."""
+    table = without_empty_rows(table, columns := table.text_columns(form.text_columns))
+    return text_rows(table, columns, None, texts := table.texts(columns), teacher(texts), concepts)
+
+
+def text_rows(
+    table: Table,
+    columns: Sequence[int],
+    column: int | None,
+    texts: list[str],
+    labels: list[Any],
+    concepts: Sequence[str],
+) -> Dataset:
+    """`labels` are from `column`, if that is given."""
+    own = own_concept_labels(table, concepts, taken=[*columns, *([] if column is None else [column])])
     log_reading(table, columns, column, labels, own)
     if concepts and (clauses := table.find(CLAUSE_LABELS)) is not None:
         own[CLAUSE_LABELS] = table.cells(clauses)
@@ -63,11 +84,13 @@ def log_reading(
     table: Table,
     columns: Sequence[int],
     column: int | None,
-    labels: Sequence[list[str]],
+    labels: Sequence[Any],
     concepts: Collection[str] = (),
 ) -> None:
     parts = [f"texts in {' and '.join(repr(table.header[index]) for index in columns)}"] if columns else []
-    if column is not None:
+    if column is not None and isinstance(labels[0], float):
+        parts.append(f"numbers from {min(labels):g} to {max(labels):g} in {table.header[column]!r}")
+    elif column is not None:
         classes = list({fold(label): label for each in labels for label in each}.values())
         parts.append(f"{len(classes):,} classes in {table.header[column]!r}, {reprlib.repr(sorted(classes))}")
     if concepts:

@@ -8,6 +8,8 @@ LEAST_MARGIN = 1.0
 TOLERATED_LOSS = 0.005
 # On top of that, so that no single row of a small set decides.
 TOLERATED_ROWS = 1
+# For a number: in standard deviations, and as a share of the plain head's squared error.
+LEAST_NUMBER_MARGIN, TOLERATED_ERROR = 0.25, 0.06
 
 
 def lowest_margin(leads: Tensor, logits: Tensor, plain_logits: Tensor, thresholds: Tensor | None) -> float:
@@ -22,6 +24,16 @@ def lowest_margin(leads: Tensor, logits: Tensor, plain_logits: Tensor, threshold
         chances = plain_logits.sigmoid()
         differs = (logits.sigmoid() > thresholds) != (chances > thresholds)
         costs = (differs * (2 * chances - 1).abs()).amax(-1)
+    return _lowest(leads, costs, TOLERATED_LOSS * len(leads) + TOLERATED_ROWS, LEAST_MARGIN)
+
+
+def lowest_number_margin(leads: Tensor, values: Tensor, plain_values: Tensor, truth: Tensor) -> float:
+    """The same for regression. Every row has an error, so here the labels are enough to go by."""
+    errors, plain_errors = ((each - truth).square() for each in (values, plain_values))
+    return _lowest(leads, errors - plain_errors, TOLERATED_ERROR * float(plain_errors.sum()), LEAST_NUMBER_MARGIN)
+
+
+def _lowest(leads: Tensor, costs: Tensor, tolerated: float, least: float) -> float:
     leads, order = leads.sort(descending=True)
-    too_costly = leads[costs[order].cumsum(0) > TOLERATED_LOSS * len(leads) + TOLERATED_ROWS]
-    return max(LEAST_MARGIN, float(too_costly[0]) + 1e-3) if len(too_costly) else LEAST_MARGIN
+    too_costly = leads[costs[order].cumsum(0) > tolerated]
+    return max(least, float(too_costly[0]) + 1e-3) if len(too_costly) else least

@@ -21,6 +21,7 @@ from tqdm.auto import tqdm
 from transformers.utils import logging
 
 from ..data.batches import by_length
+from ..text import duration
 
 logger = logging.get_logger(f"transformers.{__name__}")
 
@@ -29,6 +30,8 @@ Item = TypeVar("Item")
 
 OFF_VARIABLE = "CB_TRANSFORMERS_DISABLE_CACHE"
 ENOUGH_FAILURES = 16
+# Shorter work is not announced: a run has dozens of such steps.
+LONG_SECONDS = 60
 
 SIZE_VARIABLE, DEFAULT_SIZE = "CB_TRANSFORMERS_CACHE_SIZE", "4GB"
 
@@ -106,9 +109,11 @@ def _with_progress(batches: list[list[int]], task: str, cached: int) -> Iterator
         return
     done, total = sum(map(len, batches[:trial])), sum(map(len, batches))
     seconds = (time.perf_counter() - start) / done * (total - done)
-    duration = f"{seconds / 60:.0f} minutes" if seconds >= 90 else f"{seconds:.0f} seconds"
-    print(f"{task}: {total:,} to do and {cached:,} cached. It will take about {duration}.", file=sys.stderr)
-    with tqdm(total=total, initial=done, desc=task, smoothing=0) as bar:
+    if seconds >= LONG_SECONDS:
+        print(
+            f"{task}: {total:,} to do and {cached:,} cached. It will take about {duration(seconds)}.", file=sys.stderr
+        )
+    with tqdm(total=total, initial=done, desc=task, smoothing=0, leave=seconds >= LONG_SECONDS, delay=2) as bar:
         for batch in batches[trial:]:
             yield batch
             bar.update(len(batch))

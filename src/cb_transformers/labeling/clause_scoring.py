@@ -1,5 +1,6 @@
 """Labeling a data set's texts clause by clause, which tells a text classifier where each concept is."""
 
+import time
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
@@ -14,9 +15,11 @@ from ..concepts import ConceptSet, ConceptsLike
 from ..data.clause_labels import clause_names, highest_labels, with_clause_labels
 from ..data.columns import read_texts, require_dataset
 from ..data.concept_labels import label_sources, read_concept_labels, with_concept_labels, without_stored_labels
-from .rounds import Floats, Rounds
-from .scorers import STRONG_SCORER, UNRELATED, CosineScorer, EntailmentScorer, Scorer, ScorerLike, as_scorer
+from .languages import models_for
+from .rounds import Floats, Mask, Rounds, Score
+from .scorers import UNRELATED, CosineScorer, Scorer, ScorerLike, as_scorer
 from .scoring import check_budget
+from .statements import VERDICTS, topic_of
 
 logger = logging.get_logger(f"transformers.{__name__}")
 
@@ -32,11 +35,6 @@ BACKGROUND = (
     "The battery died after two days.",
     "These headphones sound wonderful.",
     "The last three chapters drag badly.",
-)
-# Verdicts on nothing. What they share is taken out of the embeddings, which leaves what a clause is about.
-VERDICTS = (
-    ("It was good.", "It was great.", "It was excellent.", "It was wonderful.", "I loved it."),
-    ("It was bad.", "It was terrible.", "It was awful.", "It was disappointing.", "I hated it."),
 )
 
 
@@ -73,19 +71,18 @@ def score_clauses(
         ```
     """
     concepts = ConceptSet(concepts)
-    scorer = EntailmentScorer(STRONG_SCORER) if scorer == "entailment" else as_scorer(scorer)
     require_dataset(data)
     texts, given = read_texts(data, text_column), read_concept_labels(data, concepts.names, [text_column])
-    is_due = np.isnan(given)
+    scorer, is_due = as_scorer(scorer, models_for(texts, concepts.descriptions), strong=True), np.isnan(given)
     if clause_names(data):  # those are all made again, since a new concept needs its rivals
         is_due = np.isnan(read_concept_labels(without_stored_labels(data), concepts.names, [text_column]))
     if not (due := np.flatnonzero(is_due.any(0)).tolist()):
         return with_concept_labels(data, given, concepts.names, label_sources(data))
-    if budget is None:
-        budget = max(DEFAULT_BUDGET, FEWEST_PAIRS_PER_CONCEPT * len(due))
+    budget = default_budget(len(due)) if budget is None else budget
     check_budget(budget, len(due))
 
-    by_row = _clauses_of_some(texts, np.flatnonzero(is_due.any(1)), budget // min(PAIRS_PER_CLAUSE, len(due)), seed)
+    order = np.random.default_rng(seed).permutation(np.flatnonzero(is_due.any(1)))
+    by_row = clauses_of_some(texts, order, budget // min(PAIRS_PER_CLAUSE, len(due)))
     places = {clause: place for place, clause in enumerate(dict.fromkeys(chain(*by_row)))}
     labels = np.full((len(places), len(concepts)), np.nan, dtype=np.float32)
     if places:
@@ -103,11 +100,15 @@ def score_clauses(
     return with_clause_labels(data, by_row, labels[[places[clause] for clause in chain(*by_row)]], concepts.names)
 
 
-def _clauses_of_some(texts: Sequence[str], rows: NDArray[np.intp], most: int, seed: int) -> list[list[str]]:
-    """The clauses of `rows`, drawn at random until there are `most` different ones, and none for the others."""
+def default_budget(concepts: int) -> int:
+    return max(DEFAULT_BUDGET, FEWEST_PAIRS_PER_CONCEPT * concepts)
+
+
+def clauses_of_some(texts: Sequence[str], rows: NDArray[np.intp], most: float) -> list[list[str]]:
+    """The clauses of `rows`, taken in turn until there are `most` different ones, and none for the others."""
     by_row: list[list[str]] = [[] for _ in texts]
     seen: set[str] = set()
-    for row in np.random.default_rng(seed).permutation(rows):
+    for row in rows:
         by_row[row] = [texts[row][start:end] for start, end in clause_spans(texts[row])]
         seen.update(by_row[row])
         if len(seen) >= most:
@@ -118,16 +119,32 @@ def _clauses_of_some(texts: Sequence[str], rows: NDArray[np.intp], most: int, se
 def _label(clauses: list[str], descriptions: list[str], scorer: Scorer, budget: int, seed: int) -> Floats:
     if isinstance(scorer, CosineScorer):
         return scorer.score(clauses, descriptions, np.ones((len(clauses), len(descriptions)), dtype=bool))
-    own, clauses = len(clauses), [*clauses, *BACKGROUND]
-    embeddings = (embed := scorer.shortlister.embed)(clauses)
-    center = embeddings[:own].mean(0)
-    verdicts = np.linalg.qr(np.stack([embed(each).mean(0) - center for each in VERDICTS], axis=1)).Q
+    rounds, score = ClauseReader(clauses, scorer).rounds(descriptions)
+    rounds.spend(score, budget, seed)
+    return rounds.labels()[: len(clauses)]
 
-    def subjects(vectors: Floats) -> Floats:
-        vectors = (vectors - center) - (vectors - center) @ verdicts @ verdicts.T
+
+class ClauseReader:
+    """Holds `clauses`, followed by the background, ready to be scored for any concepts."""
+
+    def __init__(self, clauses: Sequence[str], scorer: Scorer) -> None:
+        self.clauses, self.scorer, embed = [*clauses, *BACKGROUND], scorer, scorer.shortlister.embed
+        self.embeddings, self.is_background = embed(self.clauses), np.arange(len(self.clauses)) >= len(clauses)
+        self._center = self.embeddings[: len(clauses)].mean(0)
+        self._verdicts = np.linalg.qr(np.stack([embed(each).mean(0) - self._center for each in VERDICTS], axis=1)).Q
+        self.seconds = 0.0
+
+    def rounds(self, descriptions: Sequence[str]) -> tuple[Rounds, Score]:
+        claims = self.scorer.shortlister.embed([topic_of(each) or each for each in descriptions], as_queries=True)
+        cosines = self._subjects(self.embeddings) @ self._subjects(claims).T
+        return Rounds(self.embeddings, cosines, self.is_background), partial(self._score, descriptions)
+
+    def _score(self, descriptions: Sequence[str], wanted: Mask) -> Floats:
+        start, scores = time.perf_counter(), self.scorer.score(self.clauses, descriptions, wanted)
+        self.seconds += time.perf_counter() - start
+        return scores
+
+    def _subjects(self, vectors: Floats) -> Floats:
+        """Without what verdicts on nothing share, which leaves what a clause is about."""
+        vectors = (vectors - self._center) - (vectors - self._center) @ self._verdicts @ self._verdicts.T
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-6)
-
-    cosines = subjects(embeddings) @ subjects(embed(descriptions, as_queries=True)).T
-    rounds = Rounds(embeddings, cosines, np.arange(len(clauses)) >= own)
-    rounds.spend(partial(scorer.score, clauses, descriptions), budget, seed)
-    return rounds.labels()[:own]

@@ -17,6 +17,7 @@ from ..data.tokens import token_limit
 from .cache import cached_map
 from .chat import Chat
 from .deberta import skip_unused_work
+from .languages import ENGLISH, Models
 from .local_model import LocalModel
 
 # No two have anything in common, so their cosine is where a model's scale starts: near 0 for some, and 0.75 for E5.
@@ -38,9 +39,6 @@ UNRELATED = (
 NEAR_ZERO = 0.1
 PRESENT_AT = 0.5
 MANY_TEXTS = 1000
-
-QUICK_SCORER = "MoritzLaurer/deberta-v3-xsmall-zeroshot-v1.1-all-33"
-STRONG_SCORER = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
 
 QUESTION = "Text: {text}\n\nStatement: {description}\n\nDoes the text support the statement? Answer yes or no."
 CHAT_TEXT_CHARACTERS = 4000
@@ -69,7 +67,7 @@ class CosineScorer(LocalModel):
 
     def __init__(
         self,
-        model: str | os.PathLike = "sentence-transformers/all-MiniLM-L6-v2",
+        model: str | os.PathLike = ENGLISH.embedder,
         *,
         present_at: float | None = None,
         batch_size: int = 32,
@@ -119,10 +117,11 @@ class CosineScorer(LocalModel):
         # Apart, so that a new description cannot change the batches of texts, and with them the rounding.
         return self.embed(texts) @ self.embed(descriptions, as_queries=True).T
 
-    def likeness(self, statements: Sequence[str]) -> NDArray[np.float32]:
-        """Between each two statements: about 0 if they are unrelated and 1 if they are the same, for any model."""
+    def likeness(self, statements: Sequence[str], others: Sequence[str] | None = None) -> NDArray[np.float32]:
+        """To each of `others`, or to each other: about 0 if unrelated and 1 if the same, for any model."""
         embeddings, unrelated = (self.embed(each, as_queries=True) for each in (statements, UNRELATED))
-        return _above(_floor(unrelated @ unrelated.T), embeddings @ embeddings.T)
+        theirs = embeddings if others is None else self.embed(others, as_queries=True)
+        return _above(_floor(unrelated @ unrelated.T), embeddings @ theirs.T)
 
     def embed(self, texts: Sequence[str], as_queries: bool = False) -> NDArray[np.float32]:
         """Unit vectors."""
@@ -227,7 +226,7 @@ class EntailmentScorer(LocalModel, PairScorer):
 
     def __init__(
         self,
-        model: str | os.PathLike = QUICK_SCORER,
+        model: str | os.PathLike = ENGLISH.quick_scorer,
         *,
         max_length: int | None = None,
         max_windows: int = 1,
@@ -302,9 +301,9 @@ def _token_count(tokenizer: PreTrainedTokenizerBase, text: str) -> int:
 class ChatScorer(PairScorer):
     """Scores by asking a chat model whether the text supports the concept."""
 
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: Chat, embedder: str = ENGLISH.embedder) -> None:
         self.chat, self.batch_size = chat, chat.batch_size
-        self.shortlister = CosineScorer(device=getattr(chat, "device", None))
+        self.shortlister = CosineScorer(embedder, device=getattr(chat, "device", None))
 
     @property
     def description(self) -> str:
@@ -328,13 +327,17 @@ Scorer: TypeAlias = CosineScorer | PairScorer
 ScorerLike: TypeAlias = Literal["cosine", "entailment"] | Scorer | Chat
 
 
-def as_scorer(scorer: ScorerLike) -> Scorer:
+def as_scorer(scorer: ScorerLike, models: Models = ENGLISH, strong: bool = False) -> Scorer:
+    """What is not a scorer already gets its parts from `models`."""
     if isinstance(scorer, Scorer):
         return scorer
     if isinstance(scorer, Chat):
-        return ChatScorer(scorer)
-    if scorer in ("cosine", "entailment"):
-        return CosineScorer() if scorer == "cosine" else EntailmentScorer()
+        return ChatScorer(scorer, models.embedder)
+    if scorer == "cosine":
+        return CosineScorer(models.embedder)
+    if scorer == "entailment":
+        name = models.scorer if strong else models.quick_scorer
+        return EntailmentScorer(name, shortlister=CosineScorer(models.embedder))
     raise ValueError(
         "`scorer` must be 'entailment', 'cosine', an `EntailmentScorer`, a `CosineScorer`, a `ChatModel` or a "
         f"`ChatEndpoint`; got {scorer!r}."

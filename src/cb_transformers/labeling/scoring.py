@@ -11,6 +11,7 @@ from ..concepts import ConceptSet, ConceptsLike
 from ..data.chats import chat_columns, read_conversations
 from ..data.columns import read_texts, require_dataset
 from ..data.concept_labels import label_sources, read_concept_labels, with_concept_labels, without_stored_labels
+from .languages import models_for
 from .scorers import PairScorer, ScorerLike, as_scorer
 
 DEFAULT_BUDGET = 8000
@@ -53,11 +54,11 @@ def score_concepts(
         rows = cbt.score_concepts(rows, ["The food was bad.", "The wait was long."])
         ```
     """
-    concepts, scorer = ConceptSet(concepts), as_scorer(scorer)
+    concepts, texts = ConceptSet(concepts), scored_texts(data, text_column)
+    scorer = as_scorer(scorer, models_for(texts, concepts.descriptions))
     if budget is None and isinstance(scorer, PairScorer):
         budget = max(DEFAULT_BUDGET, FEWEST_PAIRS_PER_CONCEPT * len(concepts))
 
-    texts = scored_texts(data, text_column)
     labels = read_concept_labels(data, concepts.names, reserved=[text_column])
     wanted = np.isnan(labels)
     scorable = np.isnan(read_concept_labels(without_stored_labels(data), concepts.names, [text_column])).sum(0)

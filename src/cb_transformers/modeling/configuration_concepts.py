@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
@@ -157,6 +157,8 @@ class ClassifierConfig(ConceptConfig):
         head_fit: The `penalty`, `concepts_per_class` and `class_weights` with which `fit_head` fits by default.
     """
 
+    problem_types: ClassVar[tuple[str, ...]] = ("single_label_classification", "multi_label_classification")
+
     ordered_labels: bool | None = None
     head_fit: dict[str, Any] | None = None
 
@@ -165,12 +167,13 @@ class ClassifierConfig(ConceptConfig):
         if self.ordered_labels is None:  # without classes in the concepts, the order can only be the user's
             self.ordered_labels = not self.concept_classes
         _refuse_repeats("label", list(self.id2label.values()))
-        if self.problem_type not in (None, "single_label_classification", "multi_label_classification"):
+        if self.problem_type not in (None, *self.problem_types):
+            raise ValueError(f"`problem_type` must be one of {list(self.problem_types)}, got {self.problem_type!r}.")
+        if self.is_regression and (self.num_labels != 1 or self.recipe != "default"):
             raise ValueError(
-                "`problem_type` must be 'single_label_classification' or 'multi_label_classification', "
-                f"got {self.problem_type!r}."
+                f"A regression needs the default recipe and one label, got {list(self.id2label.values())}."
             )
-        if self.num_labels < (1 if self.multi_label else 2):
+        if self.num_labels < (1 if self.multi_label or self.is_regression else 2):
             raise ValueError(f"A classifier needs at least two labels, got {list(self.id2label.values())}.")
 
     @property
@@ -181,6 +184,10 @@ class ClassifierConfig(ConceptConfig):
     @property
     def multi_label(self) -> bool:
         return self.problem_type == "multi_label_classification"
+
+    @property
+    def is_regression(self) -> bool:
+        return self.problem_type == "regression"
 
 
 def _refuse_repeats(kind: str, names: list[str]) -> None:

@@ -75,6 +75,14 @@ def classification_loss(
     return total / torch.as_tensor(count, device=total.device).clamp(min=1)
 
 
+def squared_loss(values: Tensor, targets: Tensor, count: Tensor | int | None, weights: Tensor | None) -> Tensor:
+    """The squared error, averaged over the `targets` that are not NaN, or over `count` of them."""
+    known = ~targets.isnan()
+    losses = (values - targets.nan_to_num()).square() * known
+    total = (losses if weights is None else losses * weights.to(losses)).sum()
+    return total / torch.as_tensor(known.sum() if count is None else count, device=total.device).clamp(min=1)
+
+
 def masked_mean(values: Tensor, token_mask: Tensor) -> Tensor:
     """The mean of `(batch, tokens, width)` values over the tokens in the mask, or 0 for a row with none."""
     mask = token_mask.to(values.device, torch.bool)[..., None]

@@ -15,7 +15,7 @@ from transformers.utils import ModelOutput, can_return_tuple
 
 from .bottleneck import ConceptBottleneck, Intervention, apply_rule
 from .configuration_concepts import CBLLMConfig, ClassifierConfig
-from .losses import classification_loss, concept_loss, elastic_net, known_targets, masked_mean
+from .losses import classification_loss, concept_loss, elastic_net, known_targets, masked_mean, squared_loss
 from .modeling_concepts import (
     CBLLMTaskModel,
     backbone_keywords,
@@ -30,6 +30,7 @@ from .pipelines import register_text_pipeline
 ABSENT = -4.6
 # Its logit where there is nothing to read. An infinite one would make the losses NaN.
 UNREAD = -30.0
+NO_LEAD = 1e4
 MOST_WINDOWS = 256
 
 
@@ -42,15 +43,20 @@ class CBLLMSequenceClassificationConfig(CBLLMConfig, ClassifierConfig):
         named_only: Whether explanations and pipelines give no label where the concepts did not decide.
         window_frame: How many special tokens open and close a text, and so each window. Training fills it in.
         text_columns: The columns of a table that `train` read, and that `predict` reads again.
+        teacher: The name of the model whose answers it learned, if it is a stand-in for one.
+        languages: The ISO codes of the languages of its training texts, commonest first.
     """
 
     model_type = "cbllm_sequence_classification"
     saves_trained_length = True
+    problem_types = (*ClassifierConfig.problem_types, "regression")
 
     max_windows: int | None = None
     named_only: bool = False
     window_frame: list[int] | None = None
     text_columns: list[str] | None = None
+    teacher: str | None = None
+    languages: list[str] | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
@@ -157,6 +163,9 @@ class ClassifierBottleneck(ConceptBottleneck):
     def logits_to_train(self, decision: Decision, readout: Readout) -> list[Tensor]:
         return [decision.logits]
 
+    def task_loss(self, logits: Tensor, labels: Tensor, count: Tensor | int | None, weights: Tensor | None) -> Tensor:
+        return classification_loss(logits, labels, self.thresholds is not None, count, weights)
+
     def concept_loss(self, concept_logits: Tensor, concept_labels: Tensor) -> Tensor:
         return concept_loss(concept_logits, concept_labels, self.exclusive)
 
@@ -177,17 +186,21 @@ class TokenBottleneck(ClassifierBottleneck):
         present_above: The probability up to which a concept reads 0.
         certainty: The least activation of a named decision's strongest reason.
         margin: The least lead of a named decision, in logits. It is 0 until it is fitted, after training.
+        legibility: A probe's weights and bias. Where it is negative the text is in an unknown language, and no concept
+            is read.
     """
 
     present_above: Tensor
     certainty: Tensor
     margin: Tensor
+    legibility: Tensor
 
     def __init__(self, config: CBLLMSequenceClassificationConfig) -> None:
         super().__init__(config)
         self.plain = nn.Linear(len(self.state_mean), config.num_labels)
         for name in ("present_above", "certainty", "margin"):
             self.register_buffer(name, torch.empty(()))
+        self.register_buffer("legibility", torch.empty(len(self.state_mean) + 1))
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -197,13 +210,17 @@ class TokenBottleneck(ClassifierBottleneck):
         init.constant_(self.present_above, 0.5)
         init.constant_(self.certainty, 0.93)
         init.zeros_(self.margin)
+        init.zeros_(self.legibility)
 
     def read(self, states: Tensor, mask: Tensor) -> Readout:
         readout = super().read(states, mask)
         with self.full_precision():
-            plain_logits = self.plain(self.standardize(readout.pooled))
+            plain_logits = self.plain(pooled := self.standardize(readout.pooled))
+            is_illegible = F.linear(pooled, self.legibility[None, :-1], self.legibility[-1:]) < 0
         if self.training:  # DDP wants a gradient for the reader from any loss, and `watch_supervision` looks for one
             plain_logits = plain_logits + 0 * readout.concept_logits.sum(-1, keepdim=True)
+        else:
+            readout = readout._replace(concept_logits=readout.concept_logits.masked_fill(is_illegible, UNREAD))
         return readout._replace(peaks=readout.place_logits.argmax(1), plain_logits=plain_logits)
 
     def activate(self, logits: Tensor) -> Tensor:
@@ -238,6 +255,60 @@ class TokenBottleneck(ClassifierBottleneck):
         assert readout.plain_logits is not None
         with self.full_precision():
             return [readout.plain_logits, self.head(decision.concepts.detach())]
+
+
+class NumberBottleneck(TokenBottleneck):
+    """The same for regression. Both heads give the number in its own unit, and the losses have none.
+
+    A lead is the distance from the number that no concept gives, in standard deviations.
+
+    Buffers:
+        target_mean, target_std: Those of the training rows' numbers.
+    """
+
+    target_mean: Tensor
+    target_std: Tensor
+
+    def __init__(self, config: CBLLMSequenceClassificationConfig) -> None:
+        super().__init__(config)
+        for name in ("target_mean", "target_std"):
+            self.register_buffer(name, torch.empty(()))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        init.zeros_(self.target_mean)
+        init.ones_(self.target_std)
+        init.constant_(self.margin, NO_LEAD)  # gradient steps would not bring the head to a large unit
+
+    @torch.no_grad()
+    def fit_scale(self, targets: Tensor) -> None:
+        self.target_mean.fill_(targets.mean().item())
+        self.target_std.fill_(targets.std(correction=0).item() or 1.0)
+        self.head.weight.mul_(self.target_std)
+        self.head.bias.copy_(self.target_mean)
+
+    def read(self, states: Tensor, mask: Tensor) -> Readout:
+        readout = super().read(states, mask)
+        assert readout.plain_logits is not None
+        return readout._replace(plain_logits=self.target_mean + self.target_std * readout.plain_logits)
+
+    def leads(self, concepts: Tensor, logits: Tensor) -> Tensor:
+        shift = (logits - self.head.bias) / self.target_std
+        return torch.where(self._is_sure(self.head.weight * shift.sign(), concepts), shift[:, 0].abs(), -1)
+
+    def logits_to_train(self, decision: Decision, readout: Readout) -> list[Tensor]:
+        """In a small unit, one step of the head would be far too long. Its exact fit comes after training."""
+        plain, by_concepts = super().logits_to_train(decision, readout)
+        return [plain + 0 * by_concepts]
+
+    def task_loss(self, logits: Tensor, labels: Tensor, count: Tensor | int | None, weights: Tensor | None) -> Tensor:
+        return squared_loss(
+            logits[:, 0] / self.target_std, labels.to(logits).view(-1) / self.target_std, count, weights
+        )
+
+    def loss_terms(self, concept_logits: Tensor, concept_labels: Tensor | None) -> dict[str, Tensor]:
+        terms = super().loss_terms(concept_logits, concept_labels)
+        return terms | {"elastic_net": 0 * terms["elastic_net"]}
 
 
 class PublishedBottleneck(ClassifierBottleneck):
@@ -281,7 +352,7 @@ class PublishedBottleneck(ClassifierBottleneck):
 
 def classifier_bottleneck(config: CBLLMSequenceClassificationConfig) -> ClassifierBottleneck:
     if config.reads_tokens:
-        return TokenBottleneck(config)
+        return (NumberBottleneck if config.is_regression else TokenBottleneck)(config)
     return (PublishedBottleneck if config.recipe == "published" else ClassifierBottleneck)(config)
 
 
@@ -345,7 +416,7 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
     config: CBLLMSequenceClassificationConfig
     architecture = "CBLLMForSequenceClassification"
     task_auto_class = "AutoModelForSequenceClassification"
-    _no_split_modules = ["ClassifierBottleneck", "PublishedBottleneck", "TokenBottleneck"]
+    _no_split_modules = ["ClassifierBottleneck", "NumberBottleneck", "PublishedBottleneck", "TokenBottleneck"]
 
     def __init__(self, config: CBLLMSequenceClassificationConfig) -> None:
         super().__init__(config)
@@ -442,7 +513,8 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
     ) -> CBLLMSequenceClassifierOutput:
         """
         Args:
-            labels: `(batch,)` class indices, or `(batch, labels)` zeros and ones for a multi-label model.
+            labels: `(batch,)` class indices, or `(batch, labels)` zeros and ones for a multi-label model, or
+                `(batch,)` numbers for regression.
             concept_labels: `(batch, concepts)`, in [0, 1], with NaN where not known.
             intervene: The concepts to set for this call: a name, a mapping from names to numbers, "on" or "off", a
                 list with a mapping or None per row, or a `(batch, concepts)` tensor with NaN for "leave alone".
@@ -459,9 +531,8 @@ class CBLLMForSequenceClassification(CBLLMTaskModel):
 
         loss = loss_terms = None
         if labels is not None:
-            settings = labels, self.config.multi_label, num_items_in_batch, loss_weights
-            heads = bottleneck.logits_to_train(decision, readout)
-            loss = torch.stack([classification_loss(logits, *settings) for logits in heads]).sum()
+            heads, settings = bottleneck.logits_to_train(decision, readout), (labels, num_items_in_batch, loss_weights)
+            loss = torch.stack([bottleneck.task_loss(logits, *settings) for logits in heads]).sum()
         if labels is not None or concept_labels is not None:
             loss_terms = bottleneck.loss_terms(readout.concept_logits, concept_labels)
         if clause_ids is not None or clause_scores is not None:

@@ -60,7 +60,9 @@ class ConceptClassifier(ConceptModel):
 
     def _answering_snippet(self, concept: str) -> str:
         answer = "model.config.id2label[out.logits.argmax().item()]"
-        if self.config.multi_label:
+        if self.config.is_regression:
+            answer = "out.logits.item()"
+        elif self.config.multi_label:
             scores = "zip(model.config.class_names, out.logits[0].sigmoid(), model.bottleneck.thresholds)"
             answer = f"[name for name, p, threshold in {scores} if p > threshold]"
         return (
@@ -102,7 +104,8 @@ class CBLLMForSequenceClassification(ConceptClassifier, modeling_cbllm_classifie
         Args:
             backbone: A Hub name, a folder, or a loaded model, whose weights are then shared, and nothing else.
             concepts: A `ConceptSet`, or the list or mapping that would build one.
-            labels: The classes' names, in order; by default those under which `concepts` are listed.
+            labels: The classes' names, in order; by default those under which `concepts` are listed. With
+                `problem_type="regression"`, the name of the number.
             processing_class: The tokenizer to save with the model; by default the backbone's.
             **kwargs: Fields of the config, such as `problem_type`, `recipe` and `max_windows`. The rest go to the
                 backbone's `from_pretrained`.
@@ -119,7 +122,9 @@ class CBLLMForSequenceClassification(ConceptClassifier, modeling_cbllm_classifie
         """
         concepts = ConceptSet(concepts)
         config_kwargs, loader_kwargs = split_keywords(cls, concepts, kwargs)
-        config_kwargs = label_fields(labels, concepts.classes) | config_kwargs
+        is_number = config_kwargs.get("problem_type") == "regression"
+        listed = () if is_number else concepts.classes
+        config_kwargs = label_fields(["value"] if is_number and labels is None else labels, listed) | config_kwargs
         stock = load_backbone(backbone, AutoModel, loader_kwargs)
         encoder = text_model(stock)
         with trial_run(stock) as input_ids:

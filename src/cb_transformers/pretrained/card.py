@@ -37,6 +37,7 @@ def model_card(model: Any, name: str | None, examples: Sequence[str] = (), tags:
         pipeline_tag=model.pipeline_tag,
         tags=["concept-bottleneck", "cb-transformers", *tags],
         base_model=backbone,
+        language=getattr(config, "languages", None) or None,
     )
     measured, by_source = model.current_figures() or {}, defaultdict(list)
     for figure_name, figure in measured.get("figures", {}).items():

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..concepts import ConceptSet
 from ..fitting.sparse_head import DEFAULT_PENALTY, solve_elastic_net, solve_with_limits
 from ..fitting.statistics import floored_std
-from ..labeling.proposing import restates_a_class
+from ..labeling.statements import restates_a_class
 from ..pretrained import ConceptClassifier
 from .audit import Audit, exact, resampled, share
 from .decisions import Reading

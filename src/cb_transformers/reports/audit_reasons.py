@@ -34,7 +34,7 @@ def measure_reasons(
     if not by_people:
         named = np.random.default_rng(0).permutation(named)[:MOST_JUDGED]
     explained = zip(named, explain([texts[row] for row in named]) if len(named) else (), strict=True)
-    reasons = {row: each.concepts[0] for row, each in explained if each.concepts and each.concepts[0].contribution > 0}
+    reasons = {row: each.concepts[0] for row, each in explained if _has_reason(each)}
     if not reasons:
         return audit.skip(NONE_NAMED, "reason_precision")
     concepts = ConceptSet(rows.model.config.concepts)
@@ -57,6 +57,10 @@ def measure_reasons(
         verdicts = verdicts[range(len(shown)), shown]
     known = ~np.isnan(verdicts)
     _report(audit, [concepts.names[index] for index in shown[known]], verdicts[known] > 0.5, source)
+
+
+def _has_reason(explanation: Explanation) -> bool:
+    return bool(explanation.concepts) and (explanation.is_number or explanation.concepts[0].contribution > 0)
 
 
 def _report(audit: Audit, shown: list[str], is_true: Any, source: str) -> None:

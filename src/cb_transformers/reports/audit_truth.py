@@ -13,7 +13,8 @@ from ..data.columns import read_texts
 from ..data.concept_labels import label_sources, read_concept_labels, without_stored_labels
 from ..data.images import ImageColumn
 from ..labeling.embeddings import DualEncoder, ImageEmbedder
-from ..labeling.scorers import QUICK_SCORER, EntailmentScorer, Scorer, as_scorer
+from ..labeling.languages import ENGLISH, MULTILINGUAL, models_for
+from ..labeling.scorers import CosineScorer, EntailmentScorer, Scorer, as_scorer
 from ..labeling.scoring import score_concepts
 from ..pretrained.backbones import backbone_name
 from .audit import Audit, AuditSettings, Estimate, resampled, share
@@ -27,7 +28,7 @@ ConceptLabels = NDArray[np.float32]
 Judged = tuple[ConceptLabels, ConceptLabels, str]
 
 # The first of these that did not label the training rows.
-JUDGES = (QUICK_SCORER, "cross-encoder/nli-deberta-v3-xsmall")
+JUDGES = (ENGLISH.quick_scorer, "cross-encoder/nli-deberta-v3-xsmall")
 JUDGED_WINDOWS = 8
 TOP_ROWS = 10
 MOST_TOP_PAIRS = 1000
@@ -35,10 +36,10 @@ MOST_TOP_PAIRS = 1000
 LOWEST_AUC, LOWEST_PRECISION, LOWEST_GAIN = 0.65, 0.5, 0.02
 
 
-def measure_text_truth(audit: Audit, rows: Rows, settings: AuditSettings) -> None:
+def measure_text_truth(audit: Audit, rows: Rows, settings: AuditSettings, correctable: Any = True) -> None:
     names = ("concept_auc", "concept_auc_within_class", "top_example_precision")
     judge = partial(_judged_labels, rows, settings.scorer, settings.budget, settings.seed)
-    if found := _true_labels(audit, rows, settings, judge, names, correctable=True):
+    if found := _true_labels(audit, rows, settings, judge, names, correctable):
         _measure_ranking(audit, rows, *found)
 
 
@@ -56,12 +57,17 @@ def _true_labels(
     names: Sequence[str],
     correctable: Any,
 ) -> Judged | None:
-    """The user's own labels, or else the `judge`'s. Without any, the figures in `names` are skipped."""
+    """The user's own labels, or else the `judge`'s. Without any, the figures in `names` are skipped.
+
+    `correctable` says which of the user's labels may be put in to measure accuracy, or is None if there is no class.
+    """
     if not np.isnan(labels := own_labels(rows)).all():
-        _measure_interventions(audit, rows, labels, correctable, settings.seed)
+        if correctable is not None:
+            _measure_interventions(audit, rows, labels, correctable, settings.seed)
         return labels, labels, "your labels"
     lacking = "The data has no concept labels of your own"
-    audit.skip(f"{lacking}.", "accuracy_with_true_concepts")
+    if correctable is not None:
+        audit.skip(f"{lacking}.", "accuracy_with_true_concepts")
     if settings.scorer is None:
         audit.skip(f"{lacking}, and no scorer was to be used.", *names)
         return None
@@ -103,12 +109,16 @@ def _judged_labels(rows: Rows, scorer: Any, budget: int, seed: int) -> Judged:
 def choose_judge(config: Any, scorer: Any) -> tuple[Scorer, str]:
     """The scorer that `audit`'s argument stands for, and what a sentence calls it."""
     used = " ".join(config.label_sources or ())
+    is_foreign = set(getattr(config, "languages", None) or ()) - {"en"}
+    models = MULTILINGUAL if is_foreign else models_for((), ConceptSet(config.concepts).descriptions)
     if scorer == "auto":
-        scorer = next((name for name in JUDGES if name not in used), JUDGES[0])
+        judges = JUDGES if models == ENGLISH else [models.scorer]
+        scorer = next((name for name in judges if name not in used), judges[0])
     if isinstance(scorer, str) and scorer not in ("cosine", "entailment"):
         windows = config.max_windows or (JUDGED_WINDOWS if config.reads_tokens else 1)
-        scorer = EntailmentScorer(scorer, max_length=config.max_seq_length, max_windows=windows)
-    if (scorer := as_scorer(scorer)).description in used:
+        settings: dict[str, Any] = {"max_windows": windows, "shortlister": CosineScorer(models.embedder)}
+        scorer = EntailmentScorer(scorer, max_length=config.max_seq_length, **settings)
+    if (scorer := as_scorer(scorer, models)).description in used:
         return scorer, f"{scorer.description}, which also labeled the training rows"
     return scorer, f"an independent scorer ({scorer.description})"
 

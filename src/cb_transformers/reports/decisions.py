@@ -12,12 +12,14 @@ from torch import Tensor
 
 from ..modeling.bottleneck import Intervention, apply_rule
 from ..modeling.configuration_concepts import closest_names
+from ..modeling.modeling_cbllm_classifier import UNREAD
 from ..pretrained import ConceptClassifier
 from .pages import Bar, Block, Cell, Grid, Heading, Marked, Paragraph, Showable, Thumbnail, shortened
 
 SHOWN_CHARACTERS = 3000
 UNSUPERVISED = "This model was not last trained with its concept loss, so the names of its concepts may mean nothing."
 UNNAMED = "The concepts do not settle this. A plain head decided, so there are no reasons to show."
+ILLEGIBLE = "The text is not like any that the model was trained to read, so do not trust this answer."
 ABSTAINED = "The concepts do not settle this, and only they may decide."
 
 Floats = NDArray[np.float64]
@@ -103,7 +105,7 @@ class Explanation(Showable):
 
     Args:
         label: None if the model abstains, and then so are the numbers.
-        score: The probability of `label`.
+        score: The probability of `label`. In regression it is the number, as is `logit`, and `label` is its name.
         concepts: Those that are present and count, the strongest reason for `label` first.
         named: Whether the concepts decided. If not, none is listed, and the whole logit is the remainder.
         prediction: The likeliest label, if that is another.
@@ -129,14 +131,15 @@ class Explanation(Showable):
     flip: Flip | None = None
     warning: str | None = None
     subject: str | Thumbnail | None = field(default=None, compare=False)
+    is_number: bool = field(default=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return _plain(replace(self, subject=None))
+        return {key: each for key, each in _plain(replace(self, subject=None)).items() if key != "is_number"}
 
     def blocks(self) -> list[Block]:
         versus = f" rather than {self.against}" if self.against else ""
         title = "No answer" if self.label is None else f"{self.label} ({self.score:.1%}){versus}"
-        blocks: list[Block] = [Heading(title)]
+        blocks: list[Block] = [Heading(f"{self.label}: {self.score:.4g}" if self.is_number and self.label else title)]
         if isinstance(self.subject, str):
             blocks.append(self._marked(self.subject))
         elif self.subject is not None:
@@ -161,8 +164,9 @@ class Explanation(Showable):
     def _table(self) -> Grid:
         rest = {"the other concepts": self.remainder or 0, "bias": self.bias or 0}
         scale = max(map(abs, (*rest.values(), *(each.contribution for each in self.concepts))))
+        total = f"sum {self.logit:.4g}" if self.is_number else f"logit {self.logit:+.2f}"
         columns: dict[str, list[Cell]] = {
-            f"logit {self.logit:+.2f}": [Bar(each.contribution, scale) for each in self.concepts],
+            total: [Bar(each.contribution, scale) for each in self.concepts],
             "concept": [each.name for each in self.concepts],
             "activation": [f"{each.activation:.2f}" for each in self.concepts],
         }
@@ -205,6 +209,13 @@ def _plain(value: Any) -> Any:
     return dict(value) if isinstance(value, dict) else value
 
 
+def stand_in_note(config: Any) -> str | None:
+    teacher = getattr(config, "teacher", None)
+    return (
+        teacher and f"This model is a stand-in for {teacher}. These are its own reasons, and need not be that one's."
+    )
+
+
 class Decider:
     """Turns readings into explanations. The arguments are `explain`'s."""
 
@@ -219,9 +230,10 @@ class Decider:
     ) -> None:
         if top is not None and top < 0:
             raise ValueError(f"`top` must not be negative, got {top}.")
-        self.model, self.top, self.flip = model, top, flip
+        self.is_number = model.config.is_regression
+        self.model, self.top, self.flip = model, top, flip and not self.is_number
         self.named_only = getattr(model.config, "named_only", False) if named_only is None else named_only
-        self.warning = None if model.config.concepts_supervised else UNSUPERVISED
+        self.warning = stand_in_note(model.config) if model.config.concepts_supervised else UNSUPERVISED
         self.names, self.classes = model.config.concept_names, model.config.class_names
         self.label, self.against = self._class_index(label), self._class_index(against)
         if self.against is not None and self.against == self.label:
@@ -248,6 +260,8 @@ class Decider:
         logits = np.where(is_named[:, None], concepts @ self.weight.T + self.bias, _array(decided))
         as_tensor = torch.from_numpy(logits)
         scores = (as_tensor.softmax(-1) if self.thresholds is None else as_tensor.sigmoid()).numpy()
+        scores = logits if self.is_number else scores
+        is_unread = reading.concept_logits is not None and reading.concept_logits.eq(UNREAD).all(1).tolist()
         touched = np.broadcast_to(_array(rule[:, 1]) != 1, concepts.shape)
         for row, values in enumerate(concepts):
             if self.named_only and not is_named[row]:
@@ -257,6 +271,8 @@ class Decider:
             explanation.truncated = reading.cut[row] if reading.cut else None
             explanation.intervened = {self.names[i]: float(values[i]) for i in np.flatnonzero(touched[row])} or None
             explanation.removed, explanation.warning = list(self.removed) or None, self.warning
+            if is_unread and is_unread[row] and not is_named[row]:
+                explanation.warning = " ".join(filter(None, [ILLEGIBLE, self.warning]))
             yield explanation
 
     def _explain(self, concepts: Floats | None, logits: Floats, scores: Floats) -> Explanation:
@@ -279,13 +295,16 @@ class Decider:
             against=None if self.against is None else self.classes[self.against],
             prediction=None if label == best else self.classes[best],
             labels=None if passed is None else [self.classes[index] for index in passed],
+            is_number=self.is_number,
         )
         if concepts is not None:
             parts = of_label(self.weight) * concepts
+            # The reasons for a number are those that move it the way that it went.
+            favor = -parts if self.is_number and parts.sum() < 0 else parts
             # The strongest reason is listed even beside larger ones against, and the rest go by their size.
-            sizes = np.where(parts == max(parts.max(), 1e-30), np.inf, abs(parts))
+            sizes = np.where(favor == max(favor.max(), 1e-30), np.inf, abs(parts))
             order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(parts)]
-            listed = sorted(order[: self.top].tolist(), key=lambda index: -parts[index])
+            listed = sorted(order[: self.top].tolist(), key=lambda index: -favor[index])
             explanation.concepts = [Contribution(self.names[i], float(concepts[i]), float(parts[i])) for i in listed]
             explanation.bias, explanation.remainder = (
                 float(of_label(self.bias)),

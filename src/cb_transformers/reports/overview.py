@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..pretrained import ConceptClassifier
 from ..pretrained.sharing import ConceptModel
-from .decisions import UNSUPERVISED
+from .decisions import UNSUPERVISED, stand_in_note
 from .pages import Bar, Block, Cell, Grid, Heading, Paragraph, Showable, Thumbnail, shortened
 
 SHOWN_CONCEPTS = 200
@@ -79,5 +79,5 @@ def overview(model: ConceptModel, top: int, concepts: Tensor | None, rows: Seque
             model.config.concept_names, values.T.tolist(), best.T.tolist(), strict=True
         ):
             examples[name] = [(rows[row], value) for row, value in zip(indices, activations, strict=True) if value > 0]
-    warning = None if model.config.concepts_supervised else UNSUPERVISED
+    warning = stand_in_note(model.config) if model.config.concepts_supervised else UNSUPERVISED
     return Overview(parts.get("classes", {}), examples, parts.get("tokens", {}), model.removed_concepts, warning)

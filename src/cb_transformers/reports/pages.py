@@ -52,7 +52,7 @@ class Bar:
     scale: float
 
     def __str__(self) -> str:
-        return f"{self.value:+6.2f}"
+        return f"{self.value:+6.3g}" if 0 < self.scale < 0.05 else f"{self.value:+6.2f}"
 
 
 @dataclass

@@ -10,9 +10,10 @@ from .base import Setup, Task
 from .generation import GenerationTask
 from .image_classification import ImageClassificationTask
 from .options import TrainOptions
+from .regression import RegressionTask
 from .text_classification import TextClassificationTask
 
-TASKS: list[type[Task]] = [TextClassificationTask, ImageClassificationTask, GenerationTask]
+TASKS: list[type[Task]] = [TextClassificationTask, RegressionTask, ImageClassificationTask, GenerationTask]
 
 
 def register_task(task: type[Task]) -> None:
@@ -27,12 +28,11 @@ def register_task(task: type[Task]) -> None:
         model = cbt.train("rows.csv", "out", task=MyTask.name)
         ```
     """
-    TASKS[:] = [each for each in TASKS if each.model_class is not task.model_class] + [task]
+    TASKS[:] = [each for each in TASKS if (each.name, each.model_class) != (task.name, task.model_class)] + [task]
 
 
 def task_class(config: Any) -> type[Task] | None:
-    model_type = getattr(config, "model_type", None)
-    return next((task for task in TASKS if task.model_class.config_class.model_type == model_type), None)
+    return next((task for task in reversed(TASKS) if hasattr(config, "model_type") and task.serves(config)), None)
 
 
 def task_of(model: Any, caller: str, processing_class: Any = None) -> Task:

@@ -56,6 +56,9 @@ OWN_LABELS = "labels that came with the training data"
 # What identifies a row, such as its `id`; and its decision, if it has anything to decide on.
 Prediction = tuple[dict[str, str], Explanation | None]
 
+# Called with concepts that more may follow, and the seconds that the rest of `train` may take.
+FirstList = Callable[[ConceptSet, float], None]
+
 TOO_FEW_ROWS = "There were too few rows to hold any out, so there are no scores."
 
 
@@ -93,7 +96,9 @@ class Setup(ABC):
         refuse_options(unused, self.reason.format(source=source_name(source)))
         self.listed = options.listed_concepts()
         if self.listed is not None:
-            refuse_options(options.given("concepts_per_class", "concepts_from"), "`concepts` lists the concepts")
+            refuse_options(
+                options.given("concepts_per_class", "concepts_from", "rounds"), "`concepts` lists the concepts"
+            )
         self.rows = self.parse(stored)
 
     @abstractmethod
@@ -118,7 +123,7 @@ class Setup(ABC):
     def check(self, rows: Dataset) -> None:  # noqa: B027
         """Refuse what cannot work, before the slow steps."""
 
-    def propose(self, rows: Dataset) -> ConceptSet:
+    def propose(self, rows: Dataset, on_first_list: FirstList | None = None) -> ConceptSet:
         raise ValueError("This task proposes no concepts. List them as `concepts`.")
 
     def label(self, rows: Dataset, validation: Dataset | None, concepts: ConceptSet) -> tuple[Dataset, Dataset | None]:
@@ -275,6 +280,11 @@ class Task(ABC):
 
     def __init__(self, model: Any, processing_class: Any = None) -> None:
         self.model, self.given_processor = model, processing_class
+
+    @classmethod
+    def serves(cls, config: Any) -> bool:
+        """Of the tasks that serve a config, the last to be registered gets the model."""
+        return config.model_type == cls.model_class.config_class.model_type
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:

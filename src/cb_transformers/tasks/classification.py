@@ -46,7 +46,7 @@ from ..reports.audit_classifier import (
 )
 from ..reports.audit_reasons import measure_naming
 from ..reports.audit_truth import measure_text_truth
-from ..reports.decisions import Decider, Reading
+from ..reports.decisions import Decider, Reading, stand_in_note
 from ..reports.metrics import accuracy, compute_metrics, f1_scores
 from ..reports.overview import Overview, main_concepts, overview
 from ..reports.pages import Explanations
@@ -77,7 +77,14 @@ class ClassifierSetup(Setup):
 
     def parse(self, stored: Any) -> Dataset:
         self.text_columns = [stored.header[column] for column in stored.text_columns(self.options.text_columns)]
-        return labeled_data(stored, self.options, concepts=self.listed.names if self.listed else ())
+        return self.table_rows(stored)
+
+    def table_rows(self, table: Table, classes: Sequence[str] | None = None) -> Dataset:
+        return labeled_data(table, self.options, classes=classes, concepts=self.listed_names)
+
+    @property
+    def listed_names(self) -> list[str]:
+        return self.listed.names if self.listed else []
 
     @cached_property
     def classes(self) -> list[str]:
@@ -87,11 +94,7 @@ class ClassifierSetup(Setup):
         rows = read_data(source, self.options, splits, classes=self.classes, seed=self.options.seed)
         if not self.takes(rows):
             raise ValueError(f"The training rows and those of {source_name(source)} are not of one kind.")
-        if not isinstance(rows, Table):
-            return rows
-        return labeled_data(
-            rows, self.options, classes=self.classes, concepts=self.listed.names if self.listed else ()
-        )
+        return self.table_rows(rows, self.classes) if isinstance(rows, Table) else rows
 
     def config_fields(self) -> dict[str, Any]:
         """For `from_backbone`."""
@@ -187,6 +190,7 @@ class ClassifierTask(Task):
     encoded_name = "input_ids"
     batch_size = math.inf
     finds_words = False
+    rows_class = Rows
 
     @abstractmethod
     def encode(self, data: Dataset, column: str) -> Dataset:
@@ -290,7 +294,8 @@ class ClassifierTask(Task):
                 for each in (rows.decisions(rows.logits()), rows.labels)
             )
             f1 = f1_scores(predicted, truth)
-            scored = f"Accuracy {accuracy(predicted, truth):.3f}, macro F1 {np.nanmean(f1):.3f}"
+            measure = "Agreement with the teacher" if self.stand_in_lines() else "Accuracy"
+            scored = f"{measure} {accuracy(predicted, truth):.3f}, macro F1 {np.nanmean(f1):.3f}"
             yield f"{scored} on {counted(len(validation), 'validation row')}."
             if getattr(self.model.config, "named_only", False) and rows.named.any():
                 right = rows.hits(rows.logits())[rows.named].mean()
@@ -299,13 +304,17 @@ class ClassifierTask(Task):
                 yield f"{cut:,} of them were cut. To read more of each, raise `max_length` or `max_windows`."
             for name, score, count in zip(names, f1, truth.sum(0), strict=True):
                 scores[name] = f" (F1 {score:.3f} on {counted(count, 'row')})" if count else " (no validation row)"
+        yield from self.stand_in_lines()
         for name, concepts in main_concepts(self.model).items():
             yield f"\n{printable(name)}{scores[name]}"
             yield from (f"  {weight:+6.2f}  {printable(concept)}" for concept, weight in concepts.items())
 
+    def stand_in_lines(self) -> list[str]:
+        return [printable(note)] if (note := stand_in_note(self.model.config)) else []
+
     def _labeled(self, data: Dataset, column: str, label_column: str) -> Rows:
         labels = torch.tensor(self.class_labels(data, label_column))
-        return Rows(self.model, data, column, labels, self.read_data(data, column))
+        return self.rows_class(self.model, data, column, labels, self.read_data(data, column))
 
     def audit(self, report: Audit, data: Dataset, train_data: Dataset | None, settings: AuditSettings) -> None:
         test = self._labeled(data, settings.column, settings.label_column)

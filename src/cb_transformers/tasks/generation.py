@@ -27,6 +27,7 @@ from ..fitting.calibration import calibrate
 from ..fitting.eraser import blend_in_discriminant, fit_eraser, fit_standardization
 from ..fitting.sampling import Prompts
 from ..fitting.statistics import Moments
+from ..labeling.languages import ENGLISH, models_for
 from ..labeling.scoring import DEFAULT_BUDGET, score_concepts, scored_texts
 from ..modeling.bottleneck import Intervention, rule_from_values
 from ..modeling.losses import known_targets
@@ -49,7 +50,7 @@ from ..reports.streaming import Step, stream_steps
 from ..reports.tokens import explain_generated, top_tokens
 from ..text import printable
 from .arguments import CBTrainingArguments
-from .base import BOTTLENECK, OWN_LABELS, TOO_FEW_ROWS, Setup, Task, epochs_for
+from .base import BOTTLENECK, OWN_LABELS, TOO_FEW_ROWS, FirstList, Setup, Task, epochs_for
 from .options import TrainOptions
 from .text import TEXT_ARGUMENTS, TEXT_OPTIONS, TextRecipe, choose_scorer
 
@@ -86,22 +87,21 @@ class LanguageSetup(Setup):
 
     def check(self, rows: Dataset) -> None:
         if not self.is_labeled:
-            choose_scorer(self.options, self.device)
+            choose_scorer(self.options, self.device, ENGLISH)
             tokenizer = choose_tokenizer(model := self.build(self.listed or self.propose(rows)), None)
             length = choose_max_length(model, tokenizer, self.options.max_length)
             language_rows(rows.select([0]), tokenizer, "text", length, split=True)
 
-    def propose(self, rows: Dataset) -> ConceptSet:
+    def propose(self, rows: Dataset, on_first_list: FirstList | None = None) -> ConceptSet:
         return ConceptSet(label_names(self.rows, "label"))
 
     def label(self, rows: Dataset, validation: Dataset | None, concepts: ConceptSet) -> tuple[Dataset, Dataset | None]:
         logger.info(f"Each row has {'one' if self._is_exclusive(concepts) else 'any'} of {len(concepts)} concepts.")
         if self.is_labeled:
             return rows, validation
-        options = self.options
-        score = partial(
-            score_concepts, concepts=concepts, scorer=choose_scorer(options, self.device), seed=options.seed
-        )
+        options, models = self.options, models_for(scored_texts(rows, "text"), concepts.descriptions)
+        scorer = choose_scorer(options, self.device, models)
+        score = partial(score_concepts, concepts=concepts, scorer=scorer, seed=options.seed)
         if validation is not None:
             validation = score(validation, budget=max(len(concepts), (options.budget or DEFAULT_BUDGET) // 4))
         return score(rows, budget=options.budget), validation

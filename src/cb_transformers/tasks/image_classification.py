@@ -52,7 +52,7 @@ from ..reports.onnx import write_onnx
 from ..reports.pages import Thumbnail
 from ..reports.probes import with_own_bottleneck
 from .arguments import CBTrainingArguments
-from .base import Prediction, UnreadInputsError, epochs_for
+from .base import FirstList, Prediction, UnreadInputsError, epochs_for
 from .classification import ClassifierRecipe, ClassifierSetup, ClassifierTask
 
 logger = logging.get_logger(f"transformers.{__name__}")
@@ -105,7 +105,7 @@ class ImageSetup(ClassifierSetup):
     def encoder(self) -> DualEncoder:
         return DualEncoder(self.options.backbone or DEFAULT_ENCODER, device=self.device)
 
-    def propose(self, rows: Dataset) -> ConceptSet:
+    def propose(self, rows: Dataset, on_first_list: FirstList | None = None) -> ConceptSet:
         options = self.options
         if self.origin == "classes":
             return ConceptSet({label: [class_name(label)] for label in self.classes})

@@ -34,6 +34,14 @@ class ConceptOptions(TableFormat):
         "Send texts to this OpenAI-compatible URL, at which `writer` names the model."
     )
     concepts_per_class: int | None = concept_option("The most concepts to propose for a class.", least=1)
+    rounds: int | None = concept_option("The most rounds in which to propose concepts for texts: 4.", least=1)
+    budget: int | None = concept_option(
+        "The pairs to score: 12,000 to propose and again to label a classifier's texts, else 8,000.", least=1
+    )
+    teacher: Location | None = concept_option(
+        "A text classifier whose answers to learn and explain. The texts then need no labels.", type=str | None
+    )
+    task: str = general_option("'classify'; 'regress' for a number; 'generate' for a language model.", "classify")
     concepts_from: Literal["captions", "attributes", "classes"] | None = image_option(
         "By default the attributes, if the images are labeled with some, and else captions."
     )
@@ -62,14 +70,12 @@ class ConceptOptions(TableFormat):
 class TrainOptions(ConceptOptions):
     """All that `train` takes beside its data and its folder."""
 
-    task: str = general_option("'classify', or 'generate' for a language model that concepts steer.", "classify")
     overwrite: bool = general_option("Replace a model in `out`. Other files there stay.", False)
     eval: Source | None = data_option("Validation rows; by default a tenth of the data.", type=str | None)
     eval_split: str | None = data_option("The split of `eval`: validation, else test.")
     concepts: Location | ConceptsLike | None = concept_option(
         "The concepts, or a file of them; by default they are proposed.", type=Path | None
     )
-    budget: int | None = concept_option("The pairs to score: 12,000 of clauses to classify, else 8,000.", least=1)
     concepts_per_image: int | None = image_option("The most concepts that are active: 10.", least=1)
     alignment_weight: float | None = image_option("The paper's lambda: 0.75.", least=0)
     gate_temperature: float | None = image_option("The paper's tau: 0.5.", least=1e-3)

@@ -15,7 +15,8 @@ from ..data.table import refuse_options
 from ..data.tokens import DEFAULT_MAX_LENGTH, choose_max_length
 from ..labeling.chat import DEFAULT_WRITER, Chat, ChatModel
 from ..labeling.endpoint import ChatEndpoint
-from ..labeling.scorers import QUICK_SCORER, ChatScorer, CosineScorer, EntailmentScorer, Scorer, as_scorer
+from ..labeling.languages import Models
+from ..labeling.scorers import ChatScorer, CosineScorer, EntailmentScorer, Scorer, as_scorer
 from ..pretrained.sharing import ConceptModel
 from .arguments import CBTrainingArguments
 from .base import Recipe
@@ -43,20 +44,27 @@ def choose_writer(options: TrainOptions, device: torch.device) -> Chat:
 
 
 def choose_scorer(
-    options: TrainOptions, device: torch.device, max_length: int = DEFAULT_MAX_LENGTH, default: str = QUICK_SCORER
+    options: TrainOptions,
+    device: torch.device,
+    models: Models,
+    strong: bool = False,
+    max_length: int = DEFAULT_MAX_LENGTH,
 ) -> Scorer:
     """An entailment scorer reads as much of a text as the classifier will."""
     name, writer = options.scorer, choose_writer(options, device)
     if name == "chat":
         if options.writer in (None, DEFAULT_WRITER):
             raise ValueError("The default writer is too small to score concepts. Name a larger one as `writer`.")
-        return ChatScorer(writer)
-    if name == "cosine":
-        return CosineScorer(device=device)
+        return ChatScorer(writer, models.embedder)
     if not isinstance(name, str | os.PathLike | None):
-        return as_scorer(name)
-    model = default if name in (None, "entailment") else str(name)
-    return EntailmentScorer(model, max_length=max_length, max_windows=options.max_windows or 1, device=device)
+        return as_scorer(name, models)
+    embedder = CosineScorer(models.embedder, device=device)
+    if name == "cosine":
+        return embedder
+    if name in (None, "entailment"):
+        name = models.scorer if strong else models.quick_scorer
+    windows = options.max_windows or 1
+    return EntailmentScorer(name, max_length=max_length, max_windows=windows, shortlister=embedder, device=device)
 
 
 def default_learning_rate(model: ConceptModel, uses_peft: bool, small: float, power: float) -> float:

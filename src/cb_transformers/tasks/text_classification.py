@@ -16,15 +16,15 @@ from ..data.batches import Batches, Collator
 from ..data.clause_labels import clause_names, read_clause_labels, with_clause_inputs
 from ..data.columns import checked_texts, read_texts
 from ..data.joined_rows import with_joined_rows, without_joined_rows
+from ..data.other_languages import foreign_texts
 from ..data.rows import column_tensor, sample_rows, token_inputs, tokenize, with_array
-from ..data.tokens import DEFAULT_MAX_LENGTH, choose_max_length, choose_tokenizer, encode_texts, special_frame
+from ..data.tokens import choose_max_length, encode_texts, special_frame
+from ..fitting.legibility import fit_legibility
 from ..fitting.reader import calibrate_reader
 from ..fitting.sparse_head import DEFAULT_PENALTY
 from ..fitting.statistics import fix_standardization
-from ..labeling.clause_scoring import score_clauses
-from ..labeling.proposing import propose_concepts
-from ..labeling.scorers import STRONG_SCORER, ChatScorer, Scorer, automatic_concept_scorer
-from ..labeling.scoring import score_concepts
+from ..labeling.languages import language_of, main_languages
+from ..labeling.scorers import automatic_concept_scorer
 from ..modeling.pipelines import ConceptTextClassificationPipeline
 from ..pretrained import CBLLMForSequenceClassification
 from ..pretrained.backbones import evaluating
@@ -37,10 +37,9 @@ from ..reports.onnx import write_onnx
 from ..reports.words import add_words
 from ..text import counted, fold, printable
 from .arguments import CBTrainingArguments
-from .classification import ClassifierRecipe, ClassifierSetup, ClassifierTask
-from .text import TEXT_ARGUMENTS, TEXT_OPTIONS, TextRecipe, choose_scorer, choose_writer
-
-DEFAULT_TEXT_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
+from .classification import ClassifierRecipe, ClassifierTask
+from .text import TEXT_ARGUMENTS, TextRecipe
+from .text_setup import TextClassifierSetup
 
 STANDARDIZATION_ROWS, READER_ROWS, CHECKED_ROWS = 256, 3000, 1000
 # A batch keeps all of its windows in memory for the backward pass.
@@ -51,49 +50,8 @@ SORTED_RUN = 2048
 BATCH_TOKENS = 2048
 
 
-class TextClassifierSetup(ClassifierSetup):
-    own_options = (*ClassifierSetup.own_options, *TEXT_OPTIONS, "concepts_per_class", "max_windows", "named_only")
-    max_length = DEFAULT_MAX_LENGTH
-
-    def check(self, rows: Dataset) -> None:
-        model = self.build(self.listed or ConceptSet(self.classes))
-        self.max_length = choose_max_length(model, choose_tokenizer(model, None), self.options.max_length)
-        self._scorer()
-
-    def _scorer(self) -> Scorer:
-        """A new one for each step, so that none holds memory during training."""
-        return choose_scorer(self.options, self.device, self.max_length)
-
-    def propose(self, rows: Dataset) -> ConceptSet:
-        options, scorer = self.options, self._scorer()
-        writer = (
-            scorer.chat
-            if isinstance(scorer, ChatScorer) and options.scorer == "chat"
-            else choose_writer(options, self.device)
-        )
-        return propose_concepts(
-            rows, writer=writer, scorer=scorer, concepts_per_class=options.concepts_per_class, seed=options.seed
-        )
-
-    def label(self, rows: Dataset, validation: Dataset | None, concepts: ConceptSet) -> tuple[Dataset, Dataset | None]:
-        options, settings = self.options, self.options.given("budget", "seed")
-        if options.recipe == "published":
-            scorer = automatic_concept_scorer(self.device) if options.scorer is None else self._scorer()
-            return score_concepts(rows, concepts, scorer=scorer, **settings), validation
-        if set(concepts.names) <= set(clause_names(rows)):
-            return rows, validation
-        scorer = choose_scorer(options, self.device, default=STRONG_SCORER)
-        return score_clauses(rows, concepts, scorer=scorer, **settings), validation
-
-    def build(self, concepts: ConceptSet) -> CBLLMForSequenceClassification:
-        fields = self.config_fields() | self.options.given("max_windows", "named_only")
-        fields["text_columns"] = self.text_columns
-        return CBLLMForSequenceClassification.from_backbone(
-            self.options.backbone or DEFAULT_TEXT_BACKBONE, concepts, **fields
-        )
-
-
 class TextClassifierRecipe(TextRecipe, ClassifierRecipe):
+    task: "TextClassificationTask"
     own_arguments = (*ClassifierRecipe.own_arguments, *TEXT_ARGUMENTS)
     # From MiniLM-L6 through the usual 2e-5 and 1e-5 of BERT and RoBERTa.
     learning_rate_curve = (11e6, 0.75)
@@ -148,6 +106,8 @@ class TextClassifierRecipe(TextRecipe, ClassifierRecipe):
 
     def finish(self, rows: Dataset, validation: Dataset | None) -> None:
         rows = without_joined_rows(rows)
+        if self.model.config.reads_tokens:
+            self.task.fit_languages(sample_rows(rows, CHECKED_ROWS))
         if self.fits_head and self.supervises and self.model.config.reads_tokens:
             labeled = sample_rows(
                 rows.select(self.known_concept_targets(rows)[1].any(1).nonzero()[:, 0].tolist()), READER_ROWS
@@ -251,6 +211,17 @@ class TextClassificationTask(ClassifierTask):
         with evaluating(bottleneck := self.model.bottleneck):
             bottleneck.fit_activations(reading.concept_logits)
             return bottleneck.activate(reading.concept_logits)
+
+    @torch.no_grad()
+    def fit_languages(self, rows: Dataset) -> None:
+        """Teach the model to read no concept in a language that `rows` are not in."""
+        bottleneck = self.model.bottleneck
+        texts = self.tokenizer.batch_decode(list(rows["input_ids"]), skip_special_tokens=True)
+        known = self.model.config.languages = main_languages(texts)
+        tokens = encode_texts(self.tokenizer, foreign_texts(known, texts), self._length)[0]
+        rows = rows.select([row for row, code in enumerate(map(language_of, texts)) if code in (*known, None)])
+        states = (self.read(each).states for each in (rows, [{"input_ids": ids} for ids in tokens if ids]))
+        bottleneck.legibility.copy_(fit_legibility(*map(bottleneck.standardize, states)))
 
     def explanations(self, decider: Decider, inputs: Any, intervene: Any, words: bool) -> Iterator[Explanation]:
         texts = read_texts(inputs, "text") if isinstance(inputs, Dataset) else checked_texts(inputs, "`inputs`")

@@ -187,6 +187,11 @@ class CBTrainer(Trainer):
             totals = torch.stack([torch.as_tensor(each).to(device, non_blocking=True) for each in sums]).float()
             # The mean over processes, because their gradients are averaged.
             self._update_counts = dict(zip(TERM_WEIGHTS, self.accelerator.reduce(totals, "mean"), strict=True))
+            if "task" in counts[0] and num_items_in_batch is not None:  # the Trainer counts all labels but -100
+                known = torch.stack([each["task"] for each in counts]).sum().to(device)
+                num_items_in_batch = (
+                    self.accelerator.reduce(known) if self.args.average_tokens_across_devices else known
+                )
         return [self.recipe.training_inputs(batch, self.state.global_step) for batch in batches], num_items_in_batch
 
     def compute_loss(
