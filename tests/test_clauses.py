@@ -16,6 +16,7 @@ from cb_transformers.clauses import clause_spans, evidence_spans
         ["The bread was fresh", " and the room was quiet"],
         ["first line", "\nsecond line"],
         ["汤很好喝。", "服务员很粗鲁。"],
+        ["लेकिन दोस्तो, खाना बहुत अच्छा था।", " सेवा धीमी थी।"],
     ],
 )
 def test_a_text_is_cut_at_sentences_and_at_pauses_between_whole_claims(clauses):

@@ -9,8 +9,10 @@ SENTENCE_END = re.compile(r"""[.!?…؟।]["'”’)]*(?=\s)(?! [.!?])|[。！�
 TURN = re.compile(r"(?:but|although|though|however|whereas|yet|except|and (?:the|our|my|their|i|we|it|they))\b", re.I)
 PAUSE = re.compile(rf"[,:،](?=\s)|[，：]|\s(?:[-–—]\s?)+(?=\s)|—|\s(?={TURN.pattern})", re.I)
 UNSPACED = r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"
+# Their vowel signs are no letters to `re`.
+INDIC = r"[\u0900-\u0963\u0966-\u0dff]"
 # In scripts without spaces, two characters count as a word.
-WORD = re.compile(rf"{UNSPACED}{{1,2}}|[^\W_]+(?:['’][^\W_]+)?")
+WORD = re.compile(rf"{UNSPACED}{{1,2}}|(?:[^\W_]|{INDIC})+(?:['’][^\W_]+)?")
 # A shorter part says nothing alone, as in "The food, however, was bad".
 FEWEST_WORDS = 3
 MOST_WORDS = 40

@@ -104,12 +104,14 @@ def default_budget(concepts: int) -> int:
     return max(DEFAULT_BUDGET, FEWEST_PAIRS_PER_CONCEPT * concepts)
 
 
-def clauses_of_some(texts: Sequence[str], rows: NDArray[np.intp], most: float) -> list[list[str]]:
+def clauses_of_some(
+    texts: Sequence[str], rows: NDArray[np.intp], most: int, of_each: int | None = None
+) -> list[list[str]]:
     """The clauses of `rows`, taken in turn until there are `most` different ones, and none for the others."""
     by_row: list[list[str]] = [[] for _ in texts]
     seen: set[str] = set()
     for row in rows:
-        by_row[row] = [texts[row][start:end] for start, end in clause_spans(texts[row])]
+        by_row[row] = [texts[row][start:end] for start, end in clause_spans(texts[row])[:of_each]]
         seen.update(by_row[row])
         if len(seen) >= most:
             break

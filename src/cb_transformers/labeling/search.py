@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from .selection import Coverage
 from .statements import say_too_little
 
 SAMPLED_TEXTS, SAMPLED_CLAUSES, FEWEST_PER_CLASS = 1000, 2500, 20
+# For the rows that rare classes add; and of one text.
+MOST_EXTRA_CLAUSES, MOST_CLAUSES_OF_A_TEXT = 7500, 50
 FEWEST_GROUPS, MOST_GROUPS = 16, 64
 CANDIDATES_PER_GROUP = 4
 # Closer statements are one candidate. Opposites can be nearly as close, and other wordings deserve their trial.
@@ -64,26 +67,18 @@ class Search:
         seed: int,
     ) -> None:
         self.classes, self.scorer, self.per_class, self.seed = classes, scorer, per_class, seed
-        # The order in which `score_clauses` draws, so that it finds these scores in the cache.
-        order = np.random.default_rng(seed).permutation(len(texts))
-        by_row = clauses_of_some(texts, order[:SAMPLED_TEXTS], SAMPLED_CLAUSES)
-        lacking = FEWEST_PER_CLASS - members[[bool(each) for each in by_row]].sum(0)
-        rest = order[[not by_row[row] for row in order]]
-        extra = rest[(members[rest] & (members[rest].cumsum(0) <= lacking)).any(1)]
-        by_row = [a + b for a, b in zip(by_row, clauses_of_some(texts, extra, np.inf), strict=True)]
-        sample = [row for row, clauses in enumerate(by_row) if clauses]
-        clauses = [clause for row in sample for clause in by_row[row]]
-        self.rows = np.repeat(np.arange(len(sample)), [len(by_row[row]) for row in sample])
-
-        self.reader, self.coverage = ClauseReader(clauses, scorer), Coverage(members[sample])
+        sample = _sample(texts, members, seed)
+        clauses, members = list(chain(*sample.values())), members[list(sample)]
+        self.rows = np.repeat(np.arange(len(sample)), list(map(len, sample.values())))
+        self.reader, self.coverage = ClauseReader(clauses, scorer), Coverage(members)
         embeddings, self.embedder = self.reader.embeddings[: len(clauses)], scorer.shortlister
-        self.candidates = Candidates(clauses, self.rows, embeddings, members[sample], writer, self.embedder)
-        if models_for((), classes) == MULTILINGUAL and not self.candidates.languages:
+        self.candidates = Candidates(clauses, self.rows, embeddings, members, writer, self.embedder)
+        if models_for((), classes) == MULTILINGUAL and not self.candidates.phrases.languages:
             self.embedder = CosineScorer(MULTILINGUAL.embedder, device=self.embedder.device)
         self.tried: list[str] = []
         self.kept: list[Kept] = []
         self.pairs, self._sure = 0, np.zeros((len(clauses), 0), dtype=bool)
-        self._nothing_kept, self._closest = Coverage(members[sample]), np.full(len(clauses), -1.0)
+        self._nothing_kept, self._closest = Coverage(members), np.full(len(clauses), -1.0)
 
     @property
     def named_share(self) -> float:
@@ -95,51 +90,62 @@ class Search:
         return ConceptSet({name: [c.statement for c in self.kept if label in c.classes] for label, name in by_class})
 
     def run_round(self) -> None:
-        groups = min(MOST_GROUPS, FEWEST_GROUPS + len(self.classes) // 2)
-        is_bare = (self._closest < BARE)[:, None] & bool(self.kept)
-        residuals = (
-            self.coverage.residuals[self.rows] + BARE_WEIGHT * is_bare * self._nothing_kept.residuals[self.rows]
-        )
-        drawn = self.candidates.for_residuals(residuals, groups, () if self.tried else self.classes)
-        if not (statements := self._new(drawn)[: CANDIDATES_PER_GROUP * groups + 2 * len(self.classes)]):
+        if not (statements := self._draw()):
             return
         self.tried += statements
         trials, score = self.reader.rounds(statements)
         trials.start(score, TRIAL_PAIRS, TRIAL_PAIRS, self.seed)
-        is_open = np.ones(len(statements), dtype=bool)
-        trials.pursue(score, is_open, TRIAL_PAIRS)
+        trials.pursue(score, is_open := np.ones(len(statements), dtype=bool), TRIAL_PAIRS)
         is_followed, is_literal = ~is_open, np.column_stack(list(map(self.candidates.mentions, statements)))
-
         while True:
-            by_clause, reliability = self._assess(trials, is_followed, is_literal)
-            cosines, present = trials.cosines[: len(self.rows)], self._by_text(by_clause)
-            truer = self._by_text(by_clause & (cosines > self._closest[:, None] + CLOSER))
-            gains = self.coverage.gains(present) + TRUER_WEIGHT * self._nothing_kept.gains(truer)
-            excess = self._nothing_kept.excess(present)
-            taken = Counter(label for each in self.kept for label in each.classes)
-            has_room = np.array([taken[label] < self.per_class for label in range(len(self.classes))])
-            is_fit = is_open & (reliability >= LEAST_RELIABILITY) & (gains >= self.coverage.least_gain)
-            shared, sizes = by_clause.T.astype(float) @ self._sure, by_clause.sum(0)
-            is_fit &= (shared <= SYNONYMS * np.maximum.outer(sizes, self._sure.sum(0))).all(1)
-            closeness = (cosines * by_clause).sum(0) / sizes.clip(min=1)
-            if not (is_fit := is_fit & (closeness >= LEAST_CLOSENESS) & has_room[excess.argmax(1)]).any():
+            found, reliability = self._assess(trials, is_followed, is_literal)
+            merits = np.where(is_open, self._merits(found, trials.cosines[: len(self.rows)], reliability), -np.inf)
+            if merits[best := int(merits.argmax())] == -np.inf:
                 break
-            # A vague statement gains most, so a specific one has to go first, and take its clauses.
-            best = int(np.where(is_fit, gains * reliability**2 * closeness, -np.inf).argmax())
-            if not is_followed[best]:  # and then it has to be the best again
+            if is_followed[best]:
+                is_open[best] = False
+                self._keep(statements[best], trials, best, found[:, [best]])
+            else:  # and then it has to be the best again
                 is_followed[best] = True
                 self._follow(trials, score, best)
-                continue
-            is_open[best] = False
-            classes = np.flatnonzero((excess[best] >= excess[best].max() / 2) & has_room).tolist()
-            self.kept.append(
-                Kept(statements[best], classes, self._scored_strengths(trials)[:, best], cosines[:, best])
-            )
-            strengths = np.column_stack([each.strengths for each in self.kept])
-            self._sure = self._is_sure(strengths)
-            self.coverage.fit(self._by_text(self._sure))
-            self._closest = np.where(self._sure, np.column_stack([each.cosines for each in self.kept]), -1).max(1)
         self.pairs += int(trials.asked.sum())
+
+    def _draw(self) -> list[str]:
+        groups = min(MOST_GROUPS, FEWEST_GROUPS + len(self.classes) // 2)
+        is_bare = (self._closest < BARE)[:, None] & bool(self.kept)
+        residuals, at_first = (each.residuals[self.rows] for each in (self.coverage, self._nothing_kept))
+        residuals = residuals + BARE_WEIGHT * is_bare * at_first
+        drawn = self.candidates.for_residuals(residuals, groups, () if self.tried else self.classes)
+        return self._new(drawn)[: CANDIDATES_PER_GROUP * groups + 2 * len(self.classes)]
+
+    def _merits(self, found: Mask, cosines: Floats, reliability: Floats) -> Floats:
+        """Of the candidates that are `found` in these clauses, and minus infinity for those that are unfit."""
+        present, sizes = self._by_text(found), found.sum(0)
+        truer = self._by_text(found & (cosines > self._closest[:, None] + CLOSER))
+        gains = self.coverage.gains(present) + TRUER_WEIGHT * self._nothing_kept.gains(truer)
+        closeness = (cosines * found).sum(0) / sizes.clip(min=1)
+        shared = found.T.astype(float) @ self._sure
+        is_new = (shared <= SYNONYMS * np.maximum.outer(sizes, self._sure.sum(0))).all(1)
+        is_fit = (gains >= self.coverage.least_gain) & (reliability >= LEAST_RELIABILITY)
+        is_fit &= (
+            (closeness >= LEAST_CLOSENESS) & is_new & self._has_room[self._nothing_kept.excess(present).argmax(1)]
+        )
+        # A vague statement gains most, so a specific one has to go first, and take its clauses.
+        return np.where(is_fit, gains * reliability**2 * closeness, -np.inf)
+
+    @property
+    def _has_room(self) -> Mask:
+        taken = Counter(label for each in self.kept for label in each.classes)
+        return np.array([taken[label] < self.per_class for label in range(len(self.classes))])
+
+    def _keep(self, statement: str, trials: Rounds, column: int, found: Mask) -> None:
+        [excess] = self._nothing_kept.excess(self._by_text(found))
+        classes = np.flatnonzero((excess >= excess.max() / 2) & self._has_room).tolist()
+        strengths, cosines = self._scored_strengths(trials)[:, column], trials.cosines[: len(self.rows), column]
+        self.kept.append(Kept(statement, classes, strengths, cosines))
+        self._sure = self._is_sure(np.column_stack([each.strengths for each in self.kept]))
+        self._closest = np.where(self._sure, np.column_stack([each.cosines for each in self.kept]), -1).max(1)
+        self.coverage.fit(self._by_text(self._sure))
 
     def _follow(self, trials: Rounds, score: Score, column: int) -> None:
         found, least = -np.inf, LEAST_YIELD * FOLLOWING_PAIRS
@@ -175,3 +181,14 @@ class Search:
 
     def _by_text(self, by_clause: Mask) -> Mask:
         return np.logical_or.reduceat(by_clause, np.flatnonzero(np.diff(self.rows, prepend=-1)))
+
+
+def _sample(texts: Sequence[str], members: Mask, seed: int) -> dict[int, list[str]]:
+    """Clauses by row. They are drawn in the order of `score_clauses`, which so finds their scores in the cache."""
+    order = np.random.default_rng(seed).permutation(len(texts))
+    drawn = clauses_of_some(texts, order[:SAMPLED_TEXTS], SAMPLED_CLAUSES, MOST_CLAUSES_OF_A_TEXT)
+    lacking = FEWEST_PER_CLASS - members[list(map(bool, drawn))].sum(0)
+    rest = order[[not drawn[row] for row in order]]
+    rare = rest[(members[rest] & (members[rest].cumsum(0) <= lacking)).any(1)]
+    added = clauses_of_some(texts, rare, MOST_EXTRA_CLAUSES, MOST_CLAUSES_OF_A_TEXT)
+    return {row: clauses for row in range(len(texts)) if (clauses := drawn[row] or added[row])}
