@@ -14,6 +14,7 @@ nav:
       - concepts.md
       - training.md
       - explaining.md
+      - correcting.md
       - auditing.md
       - sharing.md
       - scaling.md

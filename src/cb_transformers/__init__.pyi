@@ -7,6 +7,7 @@ from .api import load_model as load_model
 from .api import load_rows as load_rows
 from .api import pipeline as pipeline
 from .api import predict as predict
+from .api import review as review
 from .api import stream as stream
 from .concepts import ConceptSet as ConceptSet
 from .data.archives import load_archive as load_archive

@@ -1,7 +1,6 @@
 """The calls on a trained model. Each finds the model's task, and leaves to it what differs."""
 
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -16,10 +15,12 @@ from peft import PeftConfig
 from transformers import AutoConfig, AutoModel, Pipeline, PreTrainedTokenizerBase
 
 from .data.columns import require_dataset
+from .data.corrections import read_corrections, write_corrections
 from .data.loading import ANY_SPLIT
 from .data.rows import ClassWeights, sample_rows
-from .data.sources import HUB_NAME, Source
+from .data.sources import Source, require_model_name
 from .data.table import TableFormat
+from .files import refuse_existing
 from .hardware import choose_device
 from .modeling.bottleneck import Intervention, RowIntervention
 from .modeling.checkpoints import HUB_KEYWORDS, finish_save
@@ -57,10 +58,8 @@ def load_model(name: str | os.PathLike, device: str | None = None) -> ConceptMod
         model = cbt.load_model("out")
         ```
     """
-    name = where = os.fspath(name)
-    if not os.path.isdir(name) and not re.fullmatch(HUB_NAME, name):
-        raise FileNotFoundError(f"There is no folder {name}.")
-    finish_save(name)
+    finish_save(name := require_model_name(name))
+    where = name
     if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
         where = PeftConfig.from_pretrained(name).base_model_name_or_path or name
     if task_class(config := AutoConfig.from_pretrained(where, trust_remote_code=False)) is None:
@@ -342,6 +341,47 @@ def fit_head(
         batch_size=batch_size,
         **settings,
     )
+
+
+def review(
+    model: ConceptModel,
+    data: Source,
+    out: str | os.PathLike | None = None,
+    *,
+    count: int = 100,
+    corrections: Source | None = None,
+    **table: Any,
+) -> Dataset:
+    """List the readings whose answers would teach a text classifier most, as a corrections table to fill in.
+
+    Args:
+        model: A text classifier.
+        data: Its training rows, or other texts like them. Of more than 10,000, a fixed sample is read.
+        out: A new CSV file to write the table to.
+        count: How many questions to list.
+        corrections: Earlier answers. They are not asked for again, and follow the questions.
+        **table: The fields of `TableFormat`, such as `text_column` and `sheet`.
+
+    Returns:
+        The columns `text`, `concept`, an empty `value`, and `evidence`, the clause in which to look first.
+
+    Example:
+        ```python
+        cbt.review(model, "tickets.csv", "answers.csv", count=50)
+        ```
+    """
+    task, form = task_of(model, "review"), TableFormat(**table)
+    refuse_existing(out, "out")
+    if out is not None and Path(out).suffix.lower() != ".csv":
+        raise ValueError(f"The table is written as CSV, so `out` must end in .csv, got {out}.")
+    earlier = [] if corrections is None else read_corrections(corrections, form.encoding)
+    rows = task.review(task.load_texts(data, form)[0], count, earlier)
+    if not rows:
+        raise ValueError("All of the model's concepts are removed, so there is nothing to review.")
+    if out is not None:
+        Path(out).parent.mkdir(parents=True, exist_ok=True)
+        write_corrections(out, list(rows[0]), (list(row.values()) for row in rows), form.encoding)
+    return Dataset.from_list(rows)
 
 
 def stream(

@@ -19,6 +19,16 @@ def in_markdown(text: str) -> str:
     return escaped.replace("&", "&amp;").replace("<", "&lt;")
 
 
+def in_spreadsheet(text: str) -> str:
+    """With an apostrophe before what a spreadsheet would run as a formula."""
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]?[\d.]+(e[-+]\d+)?", text)
+    return "'" * is_formula + printable(text.replace("\t", " "), keep="\n")
+
+
+def from_spreadsheet(cell: str) -> str:
+    return cell[1:] if in_spreadsheet(cell[1:]) == cell else cell
+
+
 def fold(name: str) -> str:
     """What is left of a name without its letter case, its spacing and a final full stop."""
     return " ".join(unicodedata.normalize("NFKC", name).split()).casefold().removesuffix(".")

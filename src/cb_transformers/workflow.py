@@ -11,6 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
 from transformers import set_seed
 from transformers.utils import logging
 
@@ -21,6 +22,7 @@ from .data.table import refuse_options
 from .files import refuse_existing
 from .modeling.checkpoints import CONFIGS, STAGE, finish_save
 from .pretrained.sharing import ConceptModel
+from .reuse import earlier_model, fingerprint, note_model
 from .tasks import setup_for, task_of
 from .tasks.arguments import CBTrainingArguments
 from .tasks.base import Setup
@@ -71,18 +73,24 @@ def train(
 
     with run:
         concepts = setup.listed or setup.propose(rows, partial(_show_first_list, out / FIRST_LIST))
-        rows, validation = setup.label(rows, validation, concepts)
-        set_seed(settings.seed)
-        trainer = CBTrainer(setup.build(concepts), args, None, rows, validation, peft_config=setup.peft_config)
-        _train_resuming(trainer, out, setup.saves_checkpoints)
+        trainer, new_run = _trainer_after_training(setup, args, rows, validation, concepts)
+        on_corrections = []
+        if settings.given("corrections", "start_from"):
+            on_corrections = setup.revise(trainer.recipe, rows, validation)
+            if validation is not None:  # for the card
+                with redirect_stdout(sys.stderr):
+                    trainer.evaluate()
         on_reasons = trainer.recipe.task.check_reasons(rows, validation)
         trainer.save_model(str(out))
         _save_concepts(concepts, out / "concepts.yaml", proposed=setup.listed is None)
 
         del trainer, setup
         model = load_model(out, settings.device)
+        if new_run is not None:
+            note_model(new_run, out, model)
         if on_summary is not None:
-            on_summary("\n".join([*task_of(model, "train").summary(validation, settings.seed), *on_reasons]))
+            scores = task_of(model, "train").summary(validation, settings.seed)
+            on_summary("\n".join([*scores, *on_reasons, *on_corrections]))
     logger.info(f"Saved the model in {out}.")
     return model
 
@@ -136,10 +144,27 @@ def _arguments(setup: Setup, out: Path) -> CBTrainingArguments:
     )
 
 
-def _train_resuming(trainer: CBTrainer, out: Path, saves_checkpoints: bool) -> None:
+def _trainer_after_training(
+    setup: Setup, args: CBTrainingArguments, rows: Dataset, validation: Dataset | None, concepts: ConceptSet
+) -> tuple[CBTrainer, str | None]:
+    """And the run's fingerprint, if a later run with corrections could go on from what this one saves."""
+    if (model := setup.trained_already(concepts)) is None:
+        rows, validation = setup.label(rows, validation, concepts)
+        set_seed(args.seed)
+        trainer = CBTrainer(setup.build(concepts), args, None, rows, validation, peft_config=setup.peft_config)
+        run = fingerprint(trainer) if setup.saves_checkpoints else None
+        is_corrected = setup.options.corrections is not None
+        if not (run and is_corrected and (model := earlier_model(run, setup.options.device))):
+            _train_resuming(trainer, run)
+            is_reusable = "corrections" in setup.own_options and not setup.options.given("corrections", "start_from")
+            return trainer, run if is_reusable else None
+    return CBTrainer(model, args, eval_dataset=validation), None
+
+
+def _train_resuming(trainer: CBTrainer, run: str | None) -> None:
     resuming = False
-    if saves_checkpoints:
-        trainer.args.output_dir = str(checkpoints := out / CHECKPOINTS / _fingerprint(trainer))
+    if run is not None:
+        trainer.args.output_dir = str(checkpoints := Path(trainer.args.output_dir, CHECKPOINTS, run))
         if resuming := any(checkpoints.glob("checkpoint-*")):
             logger.info("Going on from where the same run was interrupted.")
     with redirect_stdout(sys.stderr):  # where the Trainer prints its logs
@@ -197,14 +222,3 @@ def _save_concepts(concepts: ConceptSet, file: Path, proposed: bool) -> None:
     elif not proposed:
         return
     concepts.save(file)
-
-
-def _fingerprint(trainer: CBTrainer) -> str:
-    """Of all that the weights depend on: a changed row or option starts afresh."""
-    settings = {
-        name: value for name, value in trainer.args.to_dict().items() if name not in ("output_dir", "run_name")
-    }
-    checksum = hashlib.sha256(repr((settings, trainer.model.config.to_json_string())).encode())
-    for rows in trainer.train_dataset.with_format(None).iter(1000):
-        checksum.update(repr(rows).encode())
-    return checksum.hexdigest()[:16]

@@ -1,31 +1,45 @@
-import os
 from contextlib import ExitStack
-from unittest.mock import patch
 
 import httpx
 import pytest
-from gradio import http_server, networking
 
-from cb_transformers.app import launch
+import cb_transformers as cbt
+from cb_transformers.app import Workbench, build_app, launch, serving
 
+from .. import tiny
 from .. import tiny_vision as vision
+from ..tasks.test_corrections import folder  # noqa: F401
 
 
 @pytest.fixture
-def serve(monkeypatch):
-    """Starts the app and returns it with a client. Whatever it is asked, it listens on loopback and opens no link."""
-    start_server, tunnels = http_server.start_server, []
-    monkeypatch.setattr(
-        http_server, "start_server", lambda **given: start_server(**given | {"server_name": "127.0.0.1"})
-    )
-    monkeypatch.setattr(networking, "setup_tunnel", lambda **given: tunnels.append(given) or "http://127.0.0.1")
+def serve(monkeypatch, tmp_path):
+    """Starts the app and returns a client, which knows the `app` and any `bench`. It listens on loopback alone."""
+    listen = serving.listen
+    monkeypatch.setattr(serving, "listen", lambda host, port: listen("127.0.0.1", 0))
+    monkeypatch.chdir(tmp_path)
 
-    def serve(host="127.0.0.1", share=False, model=None, **variables):
-        os.environ.update(variables)
-        app, url, _ = launch(model or vision.classifier(), host, None, share, prevent_thread_lock=True, quiet=True)
-        stack.callback(app.get_blocks().close)
-        assert len(tunnels) == share
-        return app, stack.enter_context(httpx.Client(base_url=url, trust_env=False))
+    def serve(model=None, data=None, host="127.0.0.1", share=False, **options):
+        model = model or vision.classifier()
+        bench = data and stack.enter_context(Workbench(model, str(data), **options))
+        url = stack.enter_context(launch(app := build_app(model, bench), host, None, share))
+        client = httpx.Client(base_url=url.replace(host, "127.0.0.1"), trust_env=False, timeout=60)
+        client.app, client.bench = app, bench
+        return stack.enter_context(client)
 
-    with patch.dict(os.environ), ExitStack() as stack:
+    with ExitStack() as stack:
         yield serve
+
+
+@pytest.fixture(scope="session")
+def writer_folder(pretrained, tmp_path_factory):
+    model = cbt.CBLLMForCausalLM.from_backbone(pretrained, tiny.CONCEPTS)
+    out = tmp_path_factory.mktemp("writer")
+    cbt.CBTrainer(model, tiny.arguments(out), train_dataset=tiny.topic_data(320)).train()
+    model.bottleneck.strength.fill_(9)
+    model.save_pretrained(out)
+    return out
+
+
+@pytest.fixture
+def writer(writer_folder):
+    return cbt.load_model(writer_folder)

@@ -1,11 +1,10 @@
-"""Who may use the app. Gradio's own `auth` leaves some routes open, so this stands before all of them."""
+"""Who may use the app, and how much they may send. This stands before every route."""
 
 import base64
 import re
 import secrets
 
-from starlette.datastructures import MutableHeaders
-from starlette.requests import HTTPConnection
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -13,33 +12,32 @@ from ..network import is_loopback
 
 PASSWORD_VARIABLE = "CB_TRANSFORMERS_APP_PASSWORD"
 USER = "concepts"
-# Gradio's page would otherwise fetch fonts and a script from other hosts.
-POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'"
-# These store inputs on disk, run ffmpeg on an upload, or fetch a URL, and Gradio has no switch for them.
-UNUSED_ROUTES = re.compile(r"/gradio_api/(deep_link|process_recording|proxy=|file[=/]https?:)", re.IGNORECASE)
+MAX_MEGABYTES = 50
+HEADERS = {
+    "content-security-policy": (
+        "default-src 'self'; img-src data:; style-src 'self' 'unsafe-inline'; frame-ancestors 'self'"
+    ),
+    "cache-control": "no-store",
+}
 
 
 class Guard:
     """Asks for the password, by HTTP's basic login. Without one, it answers only requests made to loopback."""
 
     def __init__(self, app: ASGIApp, password: str | None) -> None:
-        self.app, self.is_starting = app, True
+        self.app = app
         self.login = password and b"Basic " + base64.b64encode(f"{USER}:{password}".encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).append("content-security-policy", POLICY)
+                MutableHeaders(scope=message).update(HEADERS)
             await send(message)
 
-        refusal = None if scope["type"] == "lifespan" else self._refusal(HTTPConnection(scope))
+        refusal = None if scope["type"] == "lifespan" else self._refusal(Headers(scope=scope))
         await (refusal or self.app)(scope, receive, send_with_policy)
 
-    def _refusal(self, request: HTTPConnection) -> Response | None:
-        path, headers = request.scope["path"], request.headers
-        if self.is_starting and path == "/gradio_api/startup-events":  # Gradio's one call to itself
-            self.is_starting = False
-            return None
+    def _refusal(self, headers: Headers) -> Response | None:
         # A browser sends the login along with what another site's page asks for, too.
         origin = headers.get("origin")
         if origin and origin.partition("://")[2] not in (headers.get("host"), headers.get("x-forwarded-host")):
@@ -52,4 +50,8 @@ class Guard:
                 )
         elif not is_loopback(re.sub(r":\d+$", "", headers.get("host", ""))):
             return PlainTextResponse(f"To reach the app under this name, start it with {PASSWORD_VARIABLE} set.", 403)
-        return PlainTextResponse("Not found.", 404) if UNUSED_ROUTES.search(path) else None
+        if "transfer-encoding" in headers:
+            return PlainTextResponse("A request must state its length.", 411)
+        if int(headers.get("content-length", 0)) > MAX_MEGABYTES * 2**20:
+            return PlainTextResponse(f"That is larger than the limit of {MAX_MEGABYTES} MB.", 413)
+        return None

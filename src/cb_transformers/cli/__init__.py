@@ -4,7 +4,8 @@ import json
 import signal
 import sys
 import tempfile
-from contextlib import redirect_stdout
+import time
+from contextlib import nullcontext, redirect_stdout, suppress
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -229,25 +230,60 @@ def export(model: ModelName, out: Annotated[Path, flag("The new ONNX file.")]) -
     note(f"Wrote {out}. It takes what the tokenizer or the image processor in {model} gives.")
 
 
+@app.command()
+@command(cbt.TableFormat)
+def review(
+    model: ModelName,
+    data: Annotated[str, typer.Argument(help="The model's training rows, or other texts like them.")],
+    out: Annotated[Path, flag("The new CSV file.")],
+    count: Annotated[int, flag("How many questions to list.", min=1)] = 100,
+    corrections: Annotated[str | None, flag("Earlier answers, to keep in the file and not ask for again.")] = None,
+    device: Device = None,
+    **table: Any,
+) -> None:
+    """List the readings whose answers would teach most, as a corrections table to fill in."""
+    cbt.review(cbt.load_model(model, device), data, out, count=count, corrections=corrections, **table)
+    note(f"Wrote {out}. In its column 'value', answer yes or no: does the text have the concept?")
+    note("Then pass the file to `train --corrections`.")
+
+
 @app.command("app")
-@command()
+@command(cbt.TableFormat)
 def launch_app(
     model: ModelName,
+    data: Annotated[str | None, typer.Argument(help="A text model's training table, to correct it with.")] = None,
+    corrections: Annotated[Path | None, flag("The CSV file of your marks: MODEL-corrections.csv.")] = None,
+    eval: Annotated[str | None, flag("Validation rows for retraining, as in `train`.", panel="Data")] = None,
+    scorer: Annotated[str | None, flag("What labels a new concept, as in `train`.")] = None,
     host: Annotated[str, flag("The address to listen on. Any but loopback needs a login.")] = "127.0.0.1",
     port: Annotated[int | None, flag("By default 7860, or the next free one.", min=1, max=65535)] = None,
     share: Annotated[bool, flag("Also open a link with a login, through Gradio.", "--share")] = False,
     device: Device = None,
+    **table: Any,
 ) -> None:
-    """Try a model in the browser: see its concepts, move one, and watch the answer change.
+    """Try a model in the browser. With DATA, also see each class's reasons, correct them, and retrain.
 
     A login's password is printed, or taken from CB_TRANSFORMERS_APP_PASSWORD.
     """
-    if find_spec("gradio") is None:
-        raise ImportError("The app needs Gradio: pip install 'cb-transformers[app]'")
-    from ..app import launch
+    if not all(map(find_spec, ("fastapi", "uvicorn", *["gradio"] * share))):
+        raise ImportError("The app needs more packages: pip install 'cb-transformers[app]'")
+    from ..app import Workbench, build_app, launch
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` removes the uploads too
-    launch(cbt.load_model(model, device), host, port, share)
+    options: dict[str, Any] = {"corrections": corrections, "eval": eval, "scorer": scorer} | table
+    if data is None and (given := [name for name, value in options.items() if value not in (None, "utf-8")]):
+        raise ValueError(f"`{given[0]}` does not apply without DATA.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` ends a retraining too
+    opened = cbt.load_model(model, device)
+    with (
+        suppress(KeyboardInterrupt),
+        nullcontext() if data is None else Workbench(opened, data, device=device, **options) as workbench,
+        launch(build_app(opened, workbench), host, port, share) as address,
+    ):
+        if workbench:
+            note(f"Your marks are kept in {workbench.marks.file}.")
+        print(f"The app is at {address}", flush=True)
+        while True:
+            time.sleep(3600)
 
 
 @app.command()

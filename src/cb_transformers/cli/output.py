@@ -16,17 +16,11 @@ import typer
 
 import cb_transformers as cbt
 
-from ..text import printable
+from ..text import in_spreadsheet, printable
 
 HTML_ROWS = 1000
 
 Predictions = Iterable[tuple[dict[str, str], Any]]
-
-
-def cell(text: str) -> str:
-    """With an apostrophe before what a spreadsheet would run as a formula."""
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]?[\d.]+(e[-+]\d+)?", text)
-    return "'" * is_formula + printable(text.replace("\t", " "), keep="\n")
 
 
 def check_html(file: Path | None) -> None:
@@ -107,7 +101,7 @@ def write_csv(predictions: Predictions) -> None:
             evidence = decision.concepts[0].evidence if decision.concepts else None
             answers = ("yes" if each else "no" for each in (decision.truncated, decision.named))
             cells = [label or "", score, reasons, *answers, evidence.text if evidence else ""]
-        writer.writerow(map(cell, [*key.values(), *cells]))
+        writer.writerow(map(in_spreadsheet, [*key.values(), *cells]))
 
 
 def also_as_html(predictions: Predictions, file: Path) -> Predictions:

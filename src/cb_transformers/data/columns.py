@@ -38,12 +38,15 @@ def read_texts(data: Dataset, column: str) -> list[str]:
 
 
 def checked_texts(texts: Sequence[Any], source: str) -> list[str]:
-    for row, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise ValueError(f"Row {row} of {source} holds {text!r:.80}, which is not a text.")
-        if len(text) > MAX_TEXT_CHARACTERS:
-            raise ValueError(f"Row {row} of {source} is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters.")
-    return list(texts)
+    return [checked_text(text, f"Row {row} of {source}") for row, text in enumerate(texts)]
+
+
+def checked_text(text: Any, place: str) -> str:
+    if not isinstance(text, str):
+        raise ValueError(f"{place} holds {text!r:.80}, which is not a text.")
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise ValueError(f"{place} is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters.")
+    return text
 
 
 def read_labels(data: Dataset, column: str, names: Sequence[str], *, ordered: bool = False) -> NDArray[np.float32]:

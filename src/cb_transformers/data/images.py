@@ -44,6 +44,12 @@ def open_image(source: str | os.PathLike | Image.Image) -> Image.Image:
         return _decoded(image)
 
 
+def open_upload(name: str, content: bytes) -> Image.Image:
+    """The same for a file that is only in memory."""
+    with _reading(name, content) as (_, image):
+        return _decoded(image)
+
+
 def holds_images(data: Dataset, column: str) -> bool:
     require_dataset(data)
     return column in data.column_names or any(isinstance(each, ImageFeature) for each in data.features.values())

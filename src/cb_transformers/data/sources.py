@@ -37,6 +37,12 @@ def source_name(source: Source) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
 
 
+def require_model_name(name: str | os.PathLike) -> str:
+    if not os.path.isdir(name := os.fspath(name)) and not re.fullmatch(HUB_NAME, name):
+        raise FileNotFoundError(f"There is no folder {name}.")
+    return name
+
+
 def read_table(source: Source, form: TableFormat, needs: Needs, splits: Sequence[str] = ("train",)) -> Table:
     """Read every row. Of a Hub data set or a folder, read the first of `splits` that it has."""
     return as_table(read_source(source, form, needs, splits), source_name(source))

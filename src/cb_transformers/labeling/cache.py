@@ -8,7 +8,7 @@ import sqlite3
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -58,8 +58,7 @@ def cached_map(
         failure: Says why the latest failure came about.
     """
     keys = [hashlib.sha256(json.dumps([identity, item]).encode()).digest() for item in items]
-    is_off = os.environ.get(OFF_VARIABLE, "").upper() in ENV_VARS_TRUE_VALUES
-    with nullcontext(NoStore()) if is_off else open_store(cached_assets_path("cb_transformers") / "answers") as store:
+    with answer_store() as store:
         answers, failed = store.look_up(keys), dict[bytes, Any]()
         due = {key: index for index, key in enumerate(keys) if key not in answers}
         indices = list(due.values())
@@ -148,12 +147,19 @@ class Store(diskcache.Cache):
         """There is none. Opening calls this, and it alone would not wait for another process's write."""
 
 
-class NoStore:
+class NoStore(dict):
+    set = dict.__setitem__
+
     def look_up(self, keys: Sequence[bytes]) -> dict[bytes, Any]:
         return {}
 
     def keep(self, answers: Mapping[bytes, Any]) -> dict[bytes, Any]:
         return {}
+
+
+def answer_store() -> AbstractContextManager[Any]:
+    is_off = os.environ.get(OFF_VARIABLE, "").upper() in ENV_VARS_TRUE_VALUES
+    return nullcontext(NoStore()) if is_off else open_store(cached_assets_path("cb_transformers") / "answers")
 
 
 @contextmanager

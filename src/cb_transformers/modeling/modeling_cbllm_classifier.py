@@ -45,6 +45,7 @@ class CBLLMSequenceClassificationConfig(CBLLMConfig, ClassifierConfig):
         text_columns: The columns of a table that `train` read, and that `predict` reads again.
         teacher: The name of the model whose answers it learned, if it is a stand-in for one.
         languages: The ISO codes of the languages of its training texts, commonest first.
+        held_out: A hash of the texts that `train` kept for validation, by which it knows them when it goes on.
     """
 
     model_type = "cbllm_sequence_classification"
@@ -57,6 +58,7 @@ class CBLLMSequenceClassificationConfig(CBLLMConfig, ClassifierConfig):
     text_columns: list[str] | None = None
     teacher: str | None = None
     languages: list[str] | None = None
+    held_out: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)

@@ -19,6 +19,10 @@ from .pages import Block, Grid, Heading, Marked, Paragraph, Showable, shortened
 from .streaming import BROKEN, PieceDecoder, Prompt, prompt_tokens, visible
 
 SHOWN_TOKENS = 10
+LEGEND = (
+    "“read” marks where the model finds a concept in the text so far. “pushed” marks the tokens that the concept made "
+    "likelier, and on a page in orange those that it made less likely. “most” lists what it added to their logits."
+)
 
 
 @dataclass
@@ -42,7 +46,8 @@ class TokenExplanation(Showable):
     """
     Args:
         concepts: The reading of the whole text, for the concepts that are shown.
-        intervened: The concepts that were turned on or off, or set to other than 0.
+        intervened: The concepts that were turned on or off, or set to a number.
+        settings: For each of those, "on", "off" or the number.
     """
 
     concepts: dict[str, float]
@@ -51,6 +56,7 @@ class TokenExplanation(Showable):
     intervened: list[str] | None = None
     removed: list[str] | None = None
     warning: str | None = None
+    settings: dict[str, str | float] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
@@ -65,12 +71,18 @@ class TokenExplanation(Showable):
             most = sorted((p for p in pieces if p.pushes[name] > 0), key=lambda piece: -piece.pushes[name])[:5]
             listed = ", ".join(f"{visible(piece.text)} {piece.pushes[name]:+.2f}" for piece in most)
             rows: list[Any] = [["read", read], ["pushed", pushed], ["most", listed]]
-            set_by = ", set by you" if name in (self.intervened or ()) else ""
-            blocks.append(Heading(f"{name} ({score:.2f}{set_by})"))
+            blocks.append(Heading(f"{name} ({self._setting(name)}read as {score:.2f})"))
             blocks.append(Grid(["", ""], rows if listed else rows[:1]))
+        if self.concepts:
+            blocks.append(Paragraph(LEGEND))
         if self.removed:
             blocks.append(Paragraph(f"Removed: {', '.join(self.removed)}."))
         return blocks + [Paragraph("The end of the text was not read.")] * self.truncated
+
+    def _setting(self, name: str) -> str:
+        if (value := (self.settings or {}).get(name)) is None:
+            return ""
+        return f"you turned it {value}; " if isinstance(value, str) else f"you set it to {value:.3g}; "
 
     def blocks_in_a_list(self) -> list[Block]:
         return [Heading(shortened("".join(token.text for token in self.tokens).strip(), 80)), *self.blocks()]
@@ -93,7 +105,7 @@ def explain_tokens(
     rule: Tensor,
     top: int | None,
 ) -> TokenExplanation:
-    """Explain `ids` from `start` on. The concepts shown are those that `rule` sets, and then those read most."""
+    """Explain `ids` from `start` on. The concepts shown are all that `rule` sets, and up to `top` those read most."""
     limit, names = token_limit(model, tokenizer), model.config.concept_names
     truncated, ids = len(ids) > limit, ids[:limit]
     if not 0 < start < len(ids):
@@ -105,8 +117,11 @@ def explain_tokens(
         before = slice(start - 1, -1)
         weights = model.bottleneck.token_weights_at(out.backbone_state[0, before], centered_head(model, ids[start:]))
         pushes = apply_rule(out.predicted_concepts, rule)[0, before] * weights
-    switched = (rule[0, 1] != 1) & (rule[0] != 0).any(0)  # which leaves out the rivals that "on" sets to 0
-    shown = (whole + switched * (1 + whole.max())).argsort(descending=True, stable=True)[:top].tolist()
+    settings = _settings(model, rule[0])
+    ranked = whole.argsort(descending=True, stable=True).tolist()
+    shown = sorted(ranked, key=lambda index: names[index] not in settings)[
+        : top if top is None else max(top, len(settings))
+    ]
 
     def by_name(values: Tensor) -> dict[str, float]:
         return dict(zip((names[index] for index in shown), values[shown].tolist(), strict=True))
@@ -123,10 +138,22 @@ def explain_tokens(
             )
         ],
         truncated=truncated,
-        intervened=[name for name, is_set in zip(names, switched.tolist(), strict=True) if is_set] or None,
+        intervened=list(settings) or None,
+        settings=settings or None,
         removed=model.removed_concepts or None,
         warning=None if model.config.concepts_supervised else UNSUPERVISED,
     )
+
+
+def _settings(model: CBLLMForCausalLM, rule: Tensor) -> dict[str, str | float]:
+    """What one row's `(2, concepts)` rule stands for, without the rivals that "on" sets to 0."""
+    is_on, is_off = ((rule == switch).all(0) for switch in model.bottleneck.switches())
+    is_zero = (rule == 0).all(0)
+    is_set = (rule[1] != 1) & ~(is_zero & model.bottleneck.exclusive & is_on.any())
+    return {
+        model.config.concept_names[index]: "on" if is_on[index] else "off" if is_off[index] else rule[0, index].item()
+        for index in is_set.nonzero()[:, 0].tolist()
+    }
 
 
 @torch.no_grad()

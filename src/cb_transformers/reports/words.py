@@ -20,9 +20,11 @@ GRADIENT_TOKENS = 1024
 SHOWN_WORDS = 5
 # Of the heaviest word's score.
 SMALLEST_SHARE = 0.2
-# A run of letters, or any other character. In scripts without spaces, only the tokens tell which belong together.
+# A run of letters with any apostrophes inside it, or any other character. In scripts without spaces, only the tokens
+# tell which belong together.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-WORDS = Split(Regex(rf"[\w&&[^{UNSPACED}]]+|(?=\S)\X"), "removed", invert=True)
+LETTERS = rf"[\w&&[^{UNSPACED}]]+"
+WORDS = Split(Regex(rf"{LETTERS}(?:['\x{{2019}}]{LETTERS})*|(?=\S)\X"), "removed", invert=True)
 
 
 def add_words(

@@ -19,6 +19,7 @@ from transformers import Pipeline, PreTrainedTokenizerBase
 
 from ..concepts import ConceptSet
 from ..data.concept_labels import COLUMN, label_sources, read_concept_labels
+from ..data.corrections import Correction
 from ..data.holdout import hold_out
 from ..data.rows import column_tensor
 from ..data.sources import Source, source_name
@@ -59,7 +60,7 @@ Prediction = tuple[dict[str, str], Explanation | None]
 # Called with concepts that more may follow, and the seconds that the rest of `train` may take.
 FirstList = Callable[[ConceptSet, float], None]
 
-TOO_FEW_ROWS = "There were too few rows to hold any out, so there are no scores."
+NONE_HELD_OUT = "No rows could be held out, so there are no scores. To get some, pass `eval`."
 
 
 class NotApplicableError(TypeError, ValueError):
@@ -71,7 +72,7 @@ class UnreadInputsError(ValueError):
 
 
 class Setup(ABC):
-    """The steps of `train` before the trainer, in the order in which they stand here."""
+    """The steps of `train` around the trainer, in the order in which they stand here."""
 
     # The fields of `TrainOptions` that it reads, beyond the common ones, and why no others apply.
     own_options: tuple[str, ...] = ()
@@ -94,12 +95,16 @@ class Setup(ABC):
         known = {*(each.name for each in fields(TableFormat)), *COMMON_OPTIONS, *self.own_options}
         unused = {name: value for name, value in options.given().items() if name not in known}
         refuse_options(unused, self.reason.format(source=source_name(source)))
-        self.listed = options.listed_concepts()
+        self.listed = self.list_concepts()
         if self.listed is not None:
             refuse_options(
                 options.given("concepts_per_class", "concepts_from", "rounds"), "`concepts` lists the concepts"
             )
         self.rows = self.parse(stored)
+
+    def list_concepts(self) -> ConceptSet | None:
+        """None if they are to be proposed."""
+        return self.options.listed_concepts()
 
     @abstractmethod
     def parse(self, stored: Any) -> Dataset:
@@ -126,6 +131,10 @@ class Setup(ABC):
     def propose(self, rows: Dataset, on_first_list: FirstList | None = None) -> ConceptSet:
         raise ValueError("This task proposes no concepts. List them as `concepts`.")
 
+    def trained_already(self, concepts: ConceptSet) -> ConceptModel | None:
+        """A model that reads these concepts, and so needs only `revise`."""
+        return None
+
     def label(self, rows: Dataset, validation: Dataset | None, concepts: ConceptSet) -> tuple[Dataset, Dataset | None]:
         """Add the concept labels that are missing."""
         return rows, validation
@@ -136,6 +145,10 @@ class Setup(ABC):
     def arguments(self) -> dict[str, Any]:
         """For `CBTrainingArguments`."""
         return self.options.given("learning_rate", "max_length", "head_concepts_per_class")
+
+    def revise(self, recipe: "Recipe", rows: Dataset, validation: Dataset | None) -> list[str]:
+        """With `corrections` or `start_from`, change the trained model. Return lines for the summary."""
+        return []
 
 
 class Recipe(ABC):
@@ -320,6 +333,13 @@ class Task(ABC):
 
     def refit(self, data: Dataset, eval_data: Dataset | None, columns: tuple[str, str], **settings: Any) -> None:
         raise self.inapplicable("`fit_head` needs a concept bottleneck classifier, with a sparse head")
+
+    def load_texts(self, source: Source, form: TableFormat) -> tuple[list[str], Any]:
+        """A table's texts, and their labels as the model takes them, or None if it has none."""
+        raise self.inapplicable("Corrections need a text classifier")
+
+    def review(self, texts: list[str], count: int, earlier: list[Correction]) -> list[dict[str, str]]:
+        raise self.inapplicable("Corrections need a text classifier")
 
     def export(self, path: str | os.PathLike) -> None:
         raise self.inapplicable("Only the two classifiers export to ONNX")

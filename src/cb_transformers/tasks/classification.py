@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 from transformers.utils import logging
 
-from ..data.columns import as_text, is_empty, label_names, read_column, read_texts, require_dataset
+from ..data.columns import as_text, checked_text, is_empty, label_names, read_column, read_texts, require_dataset
 from ..data.labeled import labeled_data
 from ..data.loading import ANY_SPLIT, read_data
 from ..data.rows import (
@@ -50,9 +50,10 @@ from ..reports.decisions import Decider, Reading, stand_in_note
 from ..reports.metrics import accuracy, compute_metrics, f1_scores
 from ..reports.overview import Overview, main_concepts, overview
 from ..reports.pages import Explanations
+from ..reports.trials import Trial
 from ..text import counted, printable
 from .arguments import CBTrainingArguments
-from .base import TOO_FEW_ROWS, Prediction, Recipe, Setup, Task, epochs_for
+from .base import NONE_HELD_OUT, Prediction, Recipe, Setup, Task, epochs_for
 from .options import TrainOptions
 
 logger = logging.get_logger(f"transformers.{__name__}")
@@ -158,6 +159,9 @@ class ClassifierRecipe(Recipe):
         return rows
 
     def prepare_training(self, data: Dataset) -> Dataset:
+        return self.weighted(data)
+
+    def weighted(self, data: Dataset) -> Dataset:
         return with_loss_weights(self.prepare(data), self.model.config, self.args.class_weights)
 
     @property
@@ -169,6 +173,9 @@ class ClassifierRecipe(Recipe):
             require_all(class_members(rows, self.model.config), self.model.config.class_names, "class")
 
     def finish(self, rows: Dataset, validation: Dataset | None) -> None:
+        self.fit_decisions(rows, validation)
+
+    def fit_decisions(self, rows: Dataset, validation: Dataset | None) -> None:
         args, penalty = self.args, self.head_penalty
         if self.fits_head:
             self.task.fit_head(rows, penalty, args.head_concepts_per_class)
@@ -207,8 +214,9 @@ class ClassifierTask(Task):
     def read_data(self, data: Dataset, column: str) -> Reading:
         return self.read(self.encode(data, column))
 
-    def read_one(self, given: Any) -> Reading:
-        return self.read_data(Dataset.from_dict({self.input_name: [given]}), self.input_name)
+    def trial(self, given: Any, top: int) -> Trial:
+        reading = self.read_data(Dataset.from_dict({self.input_name: [given]}), self.input_name)
+        return Trial(Decider(self.model, top), reading, given)
 
     def shown(self, data: Dataset, column: str) -> Sequence[Any]:
         return read_texts(data, column)
@@ -226,6 +234,8 @@ class ClassifierTask(Task):
     def explain(self, inputs: Any, intervene: Intervention | None, top: int | None, **settings: Any) -> Any:
         inputs = inputs.tolist() if getattr(inputs, "ndim", None) == 1 else inputs
         is_single = not isinstance(inputs, Dataset | Sequence) or isinstance(inputs, str | bytes)
+        if isinstance(inputs, str):
+            checked_text(inputs, "The text")
         chosen = {name: settings.pop(name, None) for name in ("label", "against", "named_only")}
         decider = Decider(self.model, top, **chosen)
         words, rows = settings.pop("words", None), [inputs] if is_single else inputs
@@ -286,7 +296,7 @@ class ClassifierTask(Task):
         names = self.model.config.class_names
         scores = dict.fromkeys(names, "")
         if validation is None:
-            yield TOO_FEW_ROWS
+            yield NONE_HELD_OUT
         else:
             rows = self._labeled(validation, self.input_name, "label")
             predicted, truth = (

@@ -50,7 +50,7 @@ from ..reports.streaming import Step, stream_steps
 from ..reports.tokens import explain_generated, top_tokens
 from ..text import printable
 from .arguments import CBTrainingArguments
-from .base import BOTTLENECK, OWN_LABELS, TOO_FEW_ROWS, FirstList, Setup, Task, epochs_for
+from .base import BOTTLENECK, NONE_HELD_OUT, OWN_LABELS, FirstList, Setup, Task, epochs_for
 from .options import TrainOptions
 from .text import TEXT_ARGUMENTS, TEXT_OPTIONS, TextRecipe, choose_scorer
 
@@ -332,7 +332,7 @@ class GenerationTask(Task):
         yield (
             f"Perplexity {measured['figures']['perplexity']['value']:.1f} on the validation rows."
             if measured
-            else TOO_FEW_ROWS
+            else NONE_HELD_OUT
         )
         set_seed(seed)
         prompt = "Tell me something." if model.config.trained_on_chats else ""

@@ -22,7 +22,7 @@ from ..concepts import ConceptSet
 from ..data.archives import class_name
 from ..data.columns import require_dataset
 from ..data.concept_labels import stored_names
-from ..data.images import ImageColumn, as_images, open_image
+from ..data.images import ImageColumn, as_images
 from ..data.loading import has_split, read_data, with_attribute_labels
 from ..data.rows import class_members, column_tensor, covering_sample, require_all, sample_rows, with_array
 from ..data.sources import Source, source_name
@@ -49,8 +49,9 @@ from ..reports.audit_classifier import Rows
 from ..reports.audit_truth import measure_image_truth
 from ..reports.decisions import Decider, Explanation, Reading
 from ..reports.onnx import write_onnx
-from ..reports.pages import Thumbnail
+from ..reports.pages import THUMBNAIL, Thumbnail
 from ..reports.probes import with_own_bottleneck
+from ..reports.trials import Trial
 from .arguments import CBTrainingArguments
 from .base import FirstList, Prediction, UnreadInputsError, epochs_for
 from .classification import ClassifierRecipe, ClassifierSetup, ClassifierTask
@@ -305,10 +306,12 @@ class ImageClassificationTask(ClassifierTask):
     def read(self, rows: Dataset) -> Reading:
         return _read_embeddings(self.model.bottleneck, column_tensor(rows, EMBEDS))
 
-    def read_one(self, given: Any) -> Reading:
+    def trial(self, given: Image.Image, top: int) -> Trial:
         """Past the cache, which is not to keep what a visitor uploads."""
         embedder = ImageEmbedder.of(self.model)
-        return _read_embeddings(self.model.bottleneck, embedder.compute([embedder.pixels(open_image(given))]))
+        reading = _read_embeddings(self.model.bottleneck, embedder.compute([embedder.pixels(given)]))
+        (small := given.copy()).thumbnail(THUMBNAIL)
+        return Trial(Decider(self.model, top), reading, Thumbnail("Your image", small.copy))
 
     def read_again(self, bottleneck: Any, reading: Reading) -> Tensor:
         return _read_embeddings(bottleneck, reading.states).concepts

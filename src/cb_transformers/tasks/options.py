@@ -76,6 +76,12 @@ class TrainOptions(ConceptOptions):
     concepts: Location | ConceptsLike | None = concept_option(
         "The concepts, or a file of them; by default they are proposed.", type=Path | None
     )
+    corrections: Source | None = concept_option(
+        "A table of people's answers, with the columns text, concept and value.", type=str | None
+    )
+    start_from: Location | None = training_option(
+        "A trained text model to go on from. Only new or reworded concepts make it train again.", type=str | None
+    )
     concepts_per_image: int | None = image_option("The most concepts that are active: 10.", least=1)
     alignment_weight: float | None = image_option("The paper's lambda: 0.75.", least=0)
     gate_temperature: float | None = image_option("The paper's tau: 0.5.", least=1e-3)

@@ -25,7 +25,7 @@ from ..reports.audit_classifier import Rows, measure_concepts
 from ..reports.audit_truth import measure_text_truth
 from ..reports.overview import main_concepts
 from ..text import counted, printable
-from .base import TOO_FEW_ROWS
+from .base import NONE_HELD_OUT
 from .classification import MOST_HEAD_ROWS, MOST_MARGIN_ROWS
 from .options import TrainOptions
 from .text_classification import TextClassificationTask, TextClassifierRecipe
@@ -159,7 +159,7 @@ class RegressionTask(TextClassificationTask):
 
     def summary(self, validation: Dataset | None, seed: int) -> Iterator[str]:
         if validation is None:
-            yield TOO_FEW_ROWS
+            yield NONE_HELD_OUT
         else:
             self._measure_error(report := Audit(len(validation)), self._labeled(validation, "text", "label"))
             yield f"On {counted(len(validation), 'validation row')}:"

@@ -14,10 +14,15 @@ from torch import Tensor
 from ..concepts import ConceptSet
 from ..data.batches import Batches, Collator
 from ..data.clause_labels import clause_names, read_clause_labels, with_clause_inputs
-from ..data.columns import checked_texts, read_texts
+from ..data.columns import checked_text, checked_texts, read_texts
+from ..data.corrections import Correction
 from ..data.joined_rows import with_joined_rows, without_joined_rows
+from ..data.labeled import without_empty_rows
+from ..data.loading import ANY_SPLIT, read_data
 from ..data.other_languages import foreign_texts
 from ..data.rows import column_tensor, sample_rows, token_inputs, tokenize, with_array
+from ..data.sources import Source, source_name
+from ..data.table import LABEL_NAMES, Table, TableFormat
 from ..data.tokens import choose_max_length, encode_texts, special_frame
 from ..fitting.legibility import fit_legibility
 from ..fitting.reader import calibrate_reader
@@ -31,13 +36,15 @@ from ..pretrained.backbones import evaluating
 from ..reports.audit import Audit
 from ..reports.audit_classifier import Rows
 from ..reports.audit_reasons import measure_reasons
-from ..reports.decisions import Decider, Explanation, Reading
+from ..reports.decisions import Decider, Evidence, Explanation, Reading
 from ..reports.evidence import evidence_at
 from ..reports.onnx import write_onnx
+from ..reports.trials import Trial
 from ..reports.words import add_words
 from ..text import counted, fold, printable
 from .arguments import CBTrainingArguments
 from .classification import ClassifierRecipe, ClassifierTask
+from .reviewing import review_rows
 from .text import TEXT_ARGUMENTS, TextRecipe
 from .text_setup import TextClassifierSetup
 
@@ -183,6 +190,9 @@ class TextClassificationTask(ClassifierTask):
     def encode(self, data: Dataset, column: str) -> Dataset:
         return tokenize(data, self.tokenizer, column, self._length)
 
+    def token_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        return encode_texts(self.tokenizer, texts, self._length)[0]
+
     def read(self, rows: Dataset | list[dict[str, Any]]) -> Reading:
         model, found = self.model, []
         batches = Batches(
@@ -201,11 +211,41 @@ class TextClassificationTask(ClassifierTask):
         for start in range(0, len(texts), SORTED_RUN):
             tokens, cut = encode_texts(self.tokenizer, texts[start : start + SORTED_RUN], self._length)
             if [] in tokens:
-                raise ValueError(f"Text {start + tokens.index([])} has no tokens.")
+                raise ValueError(f"The text {texts[start + tokens.index([])]!r:.40} has no tokens.")
             yield self.read([{"input_ids": ids} for ids in tokens])._replace(cut=cut), tokens
 
     def read_data(self, data: Dataset, column: str) -> Reading:
-        return Reading.joined(reading for reading, _ in self._read_runs(read_texts(data, column)))
+        return self.read_texts(read_texts(data, column))
+
+    def read_texts(self, texts: Sequence[str]) -> Reading:
+        return Reading.joined(reading for reading, _ in self._read_runs(texts))
+
+    def trial(self, given: str, top: int) -> Trial:
+        [(reading, [ids])] = self._read_runs([checked_text(given, "The text")])
+        trial = Trial(Decider(self.model, top), reading, given)
+        if reading.peaks is not None:
+            found = evidence_at(self.tokenizer, given, len(ids), reading.peaks[0].tolist())
+            trial.evidence = dict(zip(trial.decider.names, found, strict=True))
+        add_words(self.model, self.tokenizer, given, reasons := trial.explain().concepts)
+        trial.words = {each.name: each.words for each in reasons}
+        return trial
+
+    def evidence(self, text: str, peak: int) -> Evidence:
+        return evidence_at(self.tokenizer, text, len(self.token_ids([text])[0]), [peak])[0]
+
+    def review(self, texts: list[str], count: int, earlier: list[Correction]) -> list[dict[str, str]]:
+        return review_rows(self, texts, count, earlier)
+
+    def load_texts(self, source: Source, form: TableFormat) -> tuple[list[str], Any]:
+        config, splits = self.model.config, form.splits(["train", *ANY_SPLIT])
+        if not isinstance(table := read_data(source, self._with_trained_columns(form), splits, labeled=False), Table):
+            raise ValueError(f"The model reads texts, and {source_name(source)} holds none.")
+        usual = config.class_names if config.is_regression else LABEL_NAMES
+        if form.label_column or (not config.teacher and any(table.find(name) is not None for name in usual)):
+            rows = self.load_rows(source, form, splits, None)
+            return read_texts(rows, "text"), self.class_labels(rows, "label")
+        columns = table.text_columns(self._with_trained_columns(form).text_columns)
+        return without_empty_rows(table, columns).texts(columns), None
 
     def concepts_to_fit(self, reading: Reading) -> Tensor:
         with evaluating(bottleneck := self.model.bottleneck):
@@ -218,7 +258,7 @@ class TextClassificationTask(ClassifierTask):
         bottleneck = self.model.bottleneck
         texts = self.tokenizer.batch_decode(list(rows["input_ids"]), skip_special_tokens=True)
         known = self.model.config.languages = main_languages(texts)
-        tokens = encode_texts(self.tokenizer, foreign_texts(known, texts), self._length)[0]
+        tokens = self.token_ids(foreign_texts(known, texts))
         rows = rows.select([row for row, code in enumerate(map(language_of, texts)) if code in (*known, None)])
         states = (self.read(each).states for each in (rows, [{"input_ids": ids} for ids in tokens if ids]))
         bottleneck.legibility.copy_(fit_legibility(*map(bottleneck.standardize, states)))

@@ -10,6 +10,7 @@ from transformers.utils import logging
 from ..concepts import ConceptSet
 from ..data.clause_labels import clause_names
 from ..data.columns import label_names, read_classes, read_texts
+from ..data.corrections import Correction, answers_for, read_corrections
 from ..data.labeled import taught_data
 from ..data.loading import read_data
 from ..data.sources import Source
@@ -25,8 +26,10 @@ from ..labeling.teacher import Teacher
 from ..pretrained import CBLLMForSequenceClassification
 from .base import FirstList
 from .classification import ClassifierSetup, classifier_epochs
+from .correcting import correct
 from .duration import training_seconds
 from .options import TrainOptions
+from .starting import HEAD_ARGUMENTS, held_out_digest, open_start, unread_concepts, with_concepts
 from .text import TEXT_OPTIONS, choose_scorer, choose_writer
 
 logger = logging.get_logger(f"transformers.{__name__}")
@@ -35,9 +38,10 @@ logger = logging.get_logger(f"transformers.{__name__}")
 class TextClassifierSetup(ClassifierSetup):
     own_options = (
         *(*ClassifierSetup.own_options, *TEXT_OPTIONS),
-        *("concepts_per_class", "rounds", "max_windows", "named_only", "teacher"),
+        *("concepts_per_class", "rounds", "max_windows", "named_only", "teacher", "corrections", "start_from"),
     )
     max_length = DEFAULT_MAX_LENGTH
+    held_out: str | None = None
 
     @classmethod
     def read(cls, source: Source, options: TrainOptions) -> Table | Dataset:
@@ -46,7 +50,24 @@ class TextClassifierSetup(ClassifierSetup):
         refuse_options(options.given("label_column", "label_separator"), "the teacher gives the labels")
         return read_data(source, options, options.splits(["train"]), seed=options.seed, labeled=False)
 
+    def list_concepts(self) -> ConceptSet | None:
+        return super().list_concepts() or (self.start and ConceptSet(self.start.config.concepts))
+
+    @cached_property
+    def start(self) -> Any:
+        """The model to go on from, if any."""
+        return None if self.options.start_from is None else open_start(self.options, self.device)
+
+    @cached_property
+    def corrections(self) -> list[Correction]:
+        if self.options.corrections is None:
+            return []
+        refuse_options(self.options.given("recipe"), "corrections need a model that reads each token")
+        return read_corrections(self.options.corrections, self.options.encoding)
+
     def parse(self, stored: Any) -> Dataset:
+        if self.start and not self.options.text_columns:
+            self.options.text_column = self.start.config.text_columns
         self.check_labels(rows := super().parse(stored))
         return rows
 
@@ -55,12 +76,21 @@ class TextClassifierSetup(ClassifierSetup):
             raise ValueError(f"The teacher answers {found} to every text. Add texts of its other classes.")
 
     def table_rows(self, table: Table, classes: Sequence[str] | None = None) -> Dataset:
+        classes = classes or (self.start and self.start.config.class_names)
         if self.options.teacher is None:
             return super().table_rows(table, classes)
         if (teacher := self.teacher()).gives_numbers:
             raise ValueError("The teacher gives a number, and no class. Pass `task='regress'`.")
         rows = taught_data(table, self.options, teacher.labels, self.listed_names)
         return rows if classes is None else rows.filter(set(classes).issuperset, input_columns="label")
+
+    def split(self) -> tuple[Dataset, Dataset | None]:
+        rows, validation = super().split()
+        self.held_out = None if validation is None else held_out_digest(validation)
+        if self.start and not self.options.given("eval", "eval_split") and self.held_out != self.start.config.held_out:
+            logger.info("The model may have trained on any of these rows, so none is held out.")
+            rows, validation, self.held_out = self.rows, None, None
+        return rows, validation
 
     def read_validation(self, source: Source, splits: Sequence[str]) -> Dataset:
         if self.options.teacher is None:
@@ -73,6 +103,8 @@ class TextClassifierSetup(ClassifierSetup):
 
     @cached_property
     def classes(self) -> list[str]:
+        if self.start:
+            return self.start.config.class_names
         found = label_names(self.rows, "label")
         if self.options.teacher is None:
             return found
@@ -96,13 +128,15 @@ class TextClassifierSetup(ClassifierSetup):
 
     def check(self, rows: Dataset) -> None:
         scorer = self.scorer()
-        if self.languages:
+        if self.corrections and self.listed:
+            answers_for(self.corrections, self.listed.names)
+        if self.languages and not self.start:
             backbone = getattr(self.backbone, "name_or_path", self.backbone)
             logger.info(
                 f"The texts are in {', '.join(self.languages)}. The backbone is {backbone}, and the scorer "
                 f"{getattr(scorer, 'model_name', scorer.description)}."
             )
-        model = self.build(self.listed or ConceptSet(self.classes))
+        model = self.start or self.build(self.listed or ConceptSet(self.classes))
         self.max_length = choose_max_length(model, choose_tokenizer(model, None), self.options.max_length)
 
     def scorer(self, strong: bool = True) -> Scorer:
@@ -137,7 +171,14 @@ class TextClassifierSetup(ClassifierSetup):
 
         classes, members = self.groups(rows)
         settings = options.given("concepts_per_class", "rounds", "budget", "seed")
-        return find_concepts(texts, members, classes, writer, scorer, on_first_list=report, **settings)
+        concepts = find_concepts(texts, members, classes, writer, scorer, on_first_list=report, **settings)
+        answers_for(self.corrections, concepts.names)  # refuses those of another list before the slow steps
+        return concepts
+
+    def trained_already(self, concepts: ConceptSet) -> CBLLMForSequenceClassification | None:
+        if self.start and not unread_concepts(self.start, concepts):
+            return self.build(concepts)
+        return None
 
     def label(self, rows: Dataset, validation: Dataset | None, concepts: ConceptSet) -> tuple[Dataset, Dataset | None]:
         options, settings = self.options, self.options.given("budget", "seed")
@@ -149,8 +190,26 @@ class TextClassifierSetup(ClassifierSetup):
         return score_clauses(rows, concepts, scorer=self.scorer(), **settings), validation
 
     def build(self, concepts: ConceptSet) -> CBLLMForSequenceClassification:
-        fields = self.config_fields() | self.options.given("max_windows", "named_only")
+        fields = self.options.given("max_windows", "named_only") | {"held_out": self.held_out}
+        if self.start:
+            self.start.config.update(fields)
+            return with_concepts(self.start, concepts)
+        fields |= self.config_fields()
         fields["text_columns"] = self.text_columns
         if self.options.teacher is not None:
             fields["teacher"] = self.teacher().public_name
         return CBLLMForSequenceClassification.from_backbone(self.backbone, concepts, **fields)
+
+    def arguments(self) -> dict[str, Any]:
+        fit = (self.start and self.start.config.head_fit) or {}
+        kept = {name: fit.get(key) for name, key in HEAD_ARGUMENTS.items()}
+        return {
+            name: value for each in (kept, super().arguments()) for name, value in each.items() if value is not None
+        }
+
+    def revise(self, recipe: Any, rows: Dataset, validation: Dataset | None) -> list[str]:
+        texts = [*read_texts(rows, "text"), *(read_texts(validation, "text") if validation else ())]
+        answers = answers_for(self.corrections, recipe.model.config.concept_names, texts)
+        lines = correct(recipe.task, answers, rows, self.groups(rows)) if answers.texts else []
+        recipe.fit_decisions(recipe.weighted(rows), validation and recipe.prepare(validation))
+        return lines
