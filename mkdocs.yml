@@ -17,6 +17,7 @@ nav:
       - correcting.md
       - auditing.md
       - sharing.md
+      - serving.md
       - scaling.md
   - Background:
       - how-it-works.md

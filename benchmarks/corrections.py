@@ -24,7 +24,7 @@ from .common import data_parser, interval, print_table, read_rows, run_folder, t
 from .concept_truth import human_labels
 from .reason_sets import load_rows, written_concepts
 
-PARTS = ["review", "wrong", "app"]
+PARTS = ["time", "review", "wrong", "app"]
 ASKED, ANSWERS, DRAWS, MARKED = 160, 100, 3, 20
 
 
@@ -73,14 +73,24 @@ class Trial:
             dtype=float,
         ).T
 
+    @cached_property
+    def chosen(self) -> list[tuple[str, str]]:
+        return [(row["text"], row["concept"]) for row in cbt.review(self.first[0], self.rows, count=ASKED)]
+
+    def time(self) -> None:
+        ways = {"the same arguments": {}, "`start_from`": {"start_from": self.folder / "first"}}
+        seconds = [
+            self.train("corrected", corrections=self.answered(self.chosen), **each)[1] for each in ways.values()
+        ]
+        print_table(list(ways), [[f"{each:.0f} s, {each / self.first[1]:.2f} of the first" for each in seconds]])
+
     def review(self) -> None:
-        (first, seconds), texts = self.first, list(dict.fromkeys(self.rows["text"]))
-        chosen = cbt.review(first, self.rows, count=ASKED)
+        first, texts = self.first[0], list(dict.fromkeys(self.rows["text"]))
         pools = {
             "any pairs": [(text, name) for text in texts for name in self.concepts.names],
             "top reasons": [(each.subject, each.concepts[0].name) for each in cbt.explain(first, texts) if each.named],
         }
-        asked = {"chosen by `review`": [list(zip(chosen["text"], chosen["concept"], strict=True))]} | {
+        asked = {"chosen by `review`": [self.chosen]} | {
             f"random, of {name}": [
                 [pool[index] for index in np.random.default_rng(seed).permutation(len(pool))[:ASKED]]
                 for seed in range(DRAWS)
@@ -88,14 +98,14 @@ class Trial:
             for name, pool in pools.items()
         }
         before = self.judged(first)
-        table = [["none", f"{before[1].sum():.0f}", "", f"{before[0].mean():.3f}", "", f"{before[2].mean():.2%}", ""]]
+        table = [["none", f"{before[1].sum():.0f}", "", f"{before[0].mean():.3f}", "", f"{before[2].mean():.2%}"]]
         for name, draws in asked.items():
             runs = [self.train("corrected", corrections=self.answered(each)) for each in draws]
             after = np.mean([self.judged(model) for model, _ in runs], axis=0)
             false = [f"{after[1].sum():.0f}", interval(after[1], before[1], statistic=operator.truediv, digits=2)]
             named = [f"{after[0].mean():.3f}", interval(after[0], before[0], statistic=operator.sub)]
-            table.append([name, *false, *named, f"{after[2].mean():.2%}", f"{runs[0][1]:.0f} s of {seconds:.0f}"])
-        print_table(["corrections", "false top reasons", "ratio", "named", "difference", "accuracy", "time"], table)
+            table.append([name, *false, *named, f"{after[2].mean():.2%}"])
+        print_table(["corrections", "false top reasons", "ratio", "named", "difference", "accuracy"], table)
 
     def wrong(self) -> None:
         """On Banking77, the model is the one with proposed concepts."""

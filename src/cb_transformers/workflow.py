@@ -74,12 +74,8 @@ def train(
     with run:
         concepts = setup.listed or setup.propose(rows, partial(_show_first_list, out / FIRST_LIST))
         trainer, new_run = _trainer_after_training(setup, args, rows, validation, concepts)
-        on_corrections = []
-        if settings.given("corrections", "start_from"):
-            on_corrections = setup.revise(trainer.recipe, rows, validation)
-            if validation is not None:  # for the card
-                with redirect_stdout(sys.stderr):
-                    trainer.evaluate()
+        is_revised = settings.given("corrections", "start_from")
+        on_corrections = setup.revise(trainer.recipe, rows, validation) if is_revised else []
         on_reasons = trainer.recipe.task.check_reasons(rows, validation)
         trainer.save_model(str(out))
         _save_concepts(concepts, out / "concepts.yaml", proposed=setup.listed is None)
@@ -158,7 +154,7 @@ def _trainer_after_training(
             _train_resuming(trainer, run)
             is_reusable = "corrections" in setup.own_options and not setup.options.given("corrections", "start_from")
             return trainer, run if is_reusable else None
-    return CBTrainer(model, args, eval_dataset=validation), None
+    return CBTrainer(model, args), None
 
 
 def _train_resuming(trainer: CBTrainer, run: str | None) -> None:

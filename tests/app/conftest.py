@@ -15,7 +15,7 @@ from ..tasks.test_corrections import folder  # noqa: F401
 def serve(monkeypatch, tmp_path):
     """Starts the app and returns a client, which knows the `app` and any `bench`. It listens on loopback alone."""
     listen = serving.listen
-    monkeypatch.setattr(serving, "listen", lambda host, port: listen("127.0.0.1", 0))
+    monkeypatch.setattr(serving, "listen", lambda host, ports: listen("127.0.0.1", [0]))
     monkeypatch.chdir(tmp_path)
 
     def serve(model=None, data=None, host="127.0.0.1", share=False, **options):

@@ -7,8 +7,9 @@ from unittest.mock import patch
 import pytest
 
 import cb_transformers as cbt
-from cb_transformers.app import guard, serving
+from cb_transformers.app import guard
 from cb_transformers.app.guard import PASSWORD_VARIABLE, USER
+from cb_transformers.network import listen
 
 
 @pytest.mark.parametrize(("host", "share"), [("0.0.0.0", False), ("127.0.0.1", True)])
@@ -45,10 +46,10 @@ def test_on_loopback_there_is_no_login_but_no_other_name_and_no_large_request(se
     assert client.post("/image?name=a", content=b"1").status_code == 413
 
 
-def test_a_port_that_is_taken_is_passed_over_unless_it_was_asked_for(monkeypatch):
+def test_a_port_that_is_taken_is_passed_over_unless_it_was_asked_for():
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        monkeypatch.setattr(serving, "USUAL_PORTS", [port := taken.getsockname()[1], 0])
-        with serving.listen("127.0.0.1", None) as listener:
+        port = taken.getsockname()[1]
+        with listen("127.0.0.1", [port, 0]) as listener:
             assert listener.getsockname()[1] != port
         with pytest.raises(OSError, match="Choose another `host` or `port`"):
-            serving.listen("127.0.0.1", port)
+            listen("127.0.0.1", [port])

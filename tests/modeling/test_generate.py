@@ -143,7 +143,5 @@ def test_whatever_cannot_honor_an_intervention_says_so():
         generate(model, generation_config=GenerationConfig(intervene="sky"))
     with pytest.raises(ValueError, match="same concepts"):
         generate(model, ["soup"], intervene="sky", assistant_model=tiny.backbone("gpt2", AutoModelForCausalLM))
-    with pytest.raises(ValueError, match="Continuous batching"):
+    with pytest.raises(ValueError, match="call `generate_batch`"):
         generate(model, intervene="sky", cache_implementation="paged")
-    with pytest.raises(ValueError, match="Continuous batching"):
-        model.generate_batch([[3, 4]], intervene="sky")

@@ -31,7 +31,7 @@ def test_generating_refuses_a_misspelling():
     model = tiny.language_model()
     with pytest.raises(ValueError, match="intervention"):
         model.generate(**tiny.batch(model), intervention="sky", max_new_tokens=1)
-    with pytest.raises(ValueError, match="intervene"):
+    with pytest.raises(TypeError, match="intervene"):
         model.generate_batch([[3]], intervention="sky")
 
 

@@ -1,14 +1,13 @@
 """Who may use the app, and how much they may send. This stands before every route."""
 
 import base64
-import re
 import secrets
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..network import is_loopback
+from ..network import is_addressed_to_loopback
 
 PASSWORD_VARIABLE = "CB_TRANSFORMERS_APP_PASSWORD"
 USER = "concepts"
@@ -48,7 +47,7 @@ class Guard:
                 return PlainTextResponse(
                     "Log in with the user name and password that the app printed.", 401, challenge
                 )
-        elif not is_loopback(re.sub(r":\d+$", "", headers.get("host", ""))):
+        elif not is_addressed_to_loopback(headers.get("host", "")):
             return PlainTextResponse(f"To reach the app under this name, start it with {PASSWORD_VARIABLE} set.", 403)
         if "transfer-encoding" in headers:
             return PlainTextResponse("A request must state its length.", 411)

@@ -8,13 +8,13 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 
-from ..pretrained.sharing import ConceptModel
+from ..pretrained.sharing import ConceptModel, model_name
 from ..tasks import task_of
 from ..text import counted, printable
 from .correcting import correcting_routes
 from .deciding import Trials, deciding_routes, highest_activation
 from .rendering import render
-from .workbench import Workbench, model_name
+from .workbench import Workbench
 from .writing import writing_routes
 
 PAGES = ("text", "image", "generation")

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from urllib.parse import urlsplit
 import uvicorn
 from starlette.types import ASGIApp
 
-from ..network import is_loopback
+from ..network import address_of, is_loopback, listen
 from .guard import PASSWORD_VARIABLE, USER, Guard
 
 USUAL_PORTS = range(7860, 7960)
@@ -31,25 +30,16 @@ def launch(app: ASGIApp, host: str, port: int | None, share: bool) -> Iterator[s
         password = secrets.token_urlsafe(16)
         print(f"Log in as {USER}, with the password {password}", file=sys.stderr)
     config = uvicorn.Config(Guard(app, password), log_level="warning", ws="none", timeout_graceful_shutdown=2)
-    with listen(host := host.strip("[]"), port) as listener:
+    with listen(host, USUAL_PORTS if port is None else [port]) as listener:
         server, port = uvicorn.Server(config), listener.getsockname()[1]
         (thread := Thread(target=server.run, args=([listener],), daemon=True)).start()
         try:
             if share:
-                print(f"The public link is {_public_link(host, port)}", file=sys.stderr)
-            yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
+                print(f"The public link is {_public_link(host.strip('[]'), port)}", file=sys.stderr)
+            yield address_of(host, listener)
         finally:
             server.should_exit = True
             thread.join()
-
-
-def listen(host: str, port: int | None) -> socket.socket:
-    for each in USUAL_PORTS if port is None else [port]:
-        try:
-            return socket.create_server((host, each), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        except OSError as error:
-            failure = error
-    raise OSError(f"Cannot listen on {host}: {failure.strerror}. Choose another `host` or `port`.")
 
 
 def _public_link(host: str, port: int) -> str:

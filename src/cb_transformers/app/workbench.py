@@ -13,7 +13,7 @@ import numpy as np
 from ..api import load_model
 from ..data.corrections import COLUMNS, write_corrections
 from ..data.table import TableFormat
-from ..modeling.configuration_concepts import is_hub_name
+from ..pretrained.sharing import model_name
 from ..tasks import task_of
 from ..workflow import require_free_folder
 from .draft import Draft
@@ -22,11 +22,6 @@ from .retraining import Retraining
 from .survey import Survey
 
 MOST_ROWS = 100_000
-
-
-def model_name(model: Any) -> str:
-    source = model.name_or_path
-    return source if is_hub_name(source) else Path(source).resolve().name if source else "model"
 
 
 class Edits(NamedTuple):

@@ -287,6 +287,29 @@ def launch_app(
 
 
 @app.command()
+@command()
+def serve(
+    model: ModelName,
+    host: Annotated[str, flag("The address to listen on. Any but loopback needs a key.")] = "127.0.0.1",
+    port: Annotated[int, flag("With 0, any free one.", min=0, max=65535)] = 8000,
+    max_prompt_tokens: Annotated[int, flag("A language model's longest prompt.")] = 4096,
+    max_new_tokens: Annotated[int, flag("Its longest output.")] = 1024,
+    max_queue: Annotated[int, flag("The most texts or pictures that run or wait.")] = 256,
+    cache_tokens: Annotated[int | None, flag("The size of its cache: 16,384 on a CPU, else what fits.")] = None,
+    device: Device = None,
+) -> None:
+    """Serve a language model to OpenAI's clients, steered for each request, or a classifier at /predict.
+
+    The key is taken from CB_TRANSFORMERS_SERVER_KEY.
+    """
+    if not all(map(find_spec, ("prometheus_client", "starlette", "uvicorn"))):
+        raise ImportError("The server needs more packages: pip install 'cb-transformers[serve]'")
+    from ..serve import Limits, serve
+
+    serve(model, host, port, device, Limits(max_prompt_tokens, max_new_tokens, max_queue, cache_tokens))
+
+
+@app.command()
 def demo(
     out: Annotated[Path | None, flag("Keep the two models in this new or empty folder.", file_okay=False)] = None,
 ) -> None:

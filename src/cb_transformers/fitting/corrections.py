@@ -52,6 +52,21 @@ def correct_reader(reader: nn.Linear, tokens: Tokens, labels: Tensor, members: T
     targets = torch.where(is_answered, labels, logits.sigmoid() * ~is_refused)
     says = torch.where(is_answered, 1.0, min(MOST_ROW_WEIGHT, OTHERS_WEIGHT / len(labels)))
 
+    moved, is_due = [weight.clone(), bias.clone()], torch.ones(len(concepts), dtype=torch.bool)
+    for _ in range(TRIES):
+        fitted = _fit(tokens, weight[is_due], bias[is_due], targets[:, is_due], says[:, is_due])
+        moved[0][is_due], moved[1][is_due] = fitted
+        is_unheard = is_answered & ((tokens.highest(*moved) > 0) != (labels > 0.5))
+        if not (is_due := is_unheard.any(0)).any():
+            break
+        says[is_unheard] *= INSISTENCE
+    with torch.no_grad():
+        for parameter, values in zip((reader.weight, reader.bias), moved, strict=True):
+            parameter[concepts] = values.to(parameter)
+    return [(group, int(concepts[column])) for group, column in refused.nonzero().tolist()]
+
+
+def _fit(tokens: Tokens, weight: Tensor, bias: Tensor, targets: Tensor, says: Tensor) -> tuple[Tensor, Tensor]:
     turn, shift = (torch.zeros_like(each, requires_grad=True) for each in (weight, bias))
 
     def moved() -> tuple[Tensor, Tensor]:
@@ -63,15 +78,9 @@ def correct_reader(reader: nn.Linear, tokens: Tokens, labels: Tensor, members: T
         (total := total + (turn.square().sum() + shift.square().sum()) / 2).backward()
         return total.detach()
 
-    for _ in range(TRIES):
-        torch.optim.LBFGS([turn, shift], max_iter=STEPS, line_search_fn="strong_wolfe").step(loss)
-        if not (is_unheard := is_answered & ((tokens.highest(*moved()) > 0) != (labels > 0.5))).any():
-            break
-        says[is_unheard] *= INSISTENCE
+    torch.optim.LBFGS([turn, shift], max_iter=STEPS, line_search_fn="strong_wolfe").step(loss)
     with torch.no_grad():
-        for parameter, values in zip((reader.weight, reader.bias), moved(), strict=True):
-            parameter[concepts] = values.to(parameter)
-    return [(group, int(concepts[column])) for group, column in refused.nonzero().tolist()]
+        return moved()
 
 
 def overruled(logits: Tensor, labels: Tensor, members: Tensor) -> Tensor:

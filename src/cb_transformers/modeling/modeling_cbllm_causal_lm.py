@@ -527,6 +527,8 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
         ):
             raise ValueError("A generation config cannot hold `intervene`. Pass it to `generate` as an argument.")
         if intervene is not None:
+            if kwargs.get("cache_implementation") == "paged":
+                raise ValueError("To steer with continuous batching, call `generate_batch`.")
             assistant = kwargs.get("assistant_model")
             if assistant is not None and getattr(assistant.config, "concept_names", None) != self.config.concept_names:
                 raise ValueError("With `intervene`, the `assistant_model` must have the same concepts as this model.")
@@ -540,7 +542,9 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
 
     def generate_batch(self, *args: Any, **kwargs: Any) -> Any:
         if any(name.startswith("interven") and value is not None for name, value in kwargs.items()):
-            raise ValueError("Continuous batching cannot honor `intervene`. Use `generate` with another cache.")
+            raise ValueError(
+                "Continuous batching needs the package to `intervene`: import it, and load the model again."
+            )
         return super().generate_batch(*args, **kwargs)
 
 

@@ -4,7 +4,8 @@ Each extends its namesake in `modeling` with what a saved model can do without: 
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import torch.nn.functional as F
@@ -15,11 +16,15 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageClassification,
     AutoModelForSequenceClassification,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+    GenerationMixin,
     PreTrainedTokenizerBase,
 )
 
 from ..concepts import ConceptSet, ConceptsLike
 from ..modeling import modeling_cbllm_causal_lm, modeling_cbllm_classifier, modeling_viral
+from ..modeling.bottleneck import Intervention
 from ..modeling.checkpoints import find_tokenizer
 from ..modeling.configuration_concepts import ClassifierConfig
 from ..modeling.modeling_cbllm_causal_lm import CBLLMCausalLMConfig
@@ -28,6 +33,7 @@ from ..modeling.modeling_cbllm_classifier import (
     ClassifierBottleneck,
     classifier_bottleneck,
 )
+from ..modeling.modeling_concepts import named_parameters, refuse_unknown
 from ..modeling.modeling_viral import VIRALConfig, find_image_processor
 from .backbones import (
     BackboneLike,
@@ -43,7 +49,9 @@ from .backbones import (
     trial_run,
     vision_tower,
 )
+from .batching import SteeredPrompt, sized_for_a_cpu, with_steering
 from .sharing import ConceptModel
+from .stopping import generate_until
 
 DEFAULT_CONTEXT_SIZE = 64
 
@@ -237,6 +245,59 @@ class CBLLMForCausalLM(ConceptModel, modeling_cbllm_causal_lm.CBLLMForCausalLM):
             processing_class = find_tokenizer(stock.name_or_path, stock.config, loader_kwargs)
         model.set_processing_class(processing_class)
         return model
+
+    def generate(
+        self,
+        inputs: Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
+        *args: Any,
+        stop_on: Mapping[str, float] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Generate as any transformers model does, with `intervene` (see `forward`) applied at every step.
+
+        Args:
+            stop_on: End a row at the first new token at which the model reads one of these concepts above its value.
+                The result then has `stopped_on`: for each row, that concept's name or None.
+        """
+        generate = partial(super().generate, inputs, generation_config, *args)
+        if stop_on is None:
+            return generate(**kwargs)
+        return generate_until(self, generate, stop_on, generation_config or self.generation_config, **kwargs)
+
+    def generate_batch(
+        self, inputs: list[list[int]], *args: Any, intervene: Intervention | None = None, **kwargs: Any
+    ) -> Any:
+        """Generate by transformers' continuous batching.
+
+        Args:
+            inputs: The tokens of each request.
+            intervene: As in `forward`: one for all requests, or a list with one for each.
+
+        Example:
+            ```python
+            results = model.generate_batch([[5, 6], [7]], intervene=[{"Sports": "on"}, None], max_new_tokens=20)
+            ```
+        """
+        # The stock method drops all others.
+        known = named_parameters(GenerationMixin.generate_batch) | {"max_new_tokens"}
+        refuse_unknown("generate_batch", kwargs, known, ["intervene"])
+        if intervene is not None and inputs:
+            rules = self.encode_intervention(intervene, len(inputs)).cpu()
+            inputs = [SteeredPrompt(tokens, rule.clone()) for tokens, rule in zip(inputs, rules, strict=True)]
+        return super().generate_batch(inputs, *args, **kwargs)
+
+    def init_continuous_batching(
+        self,
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: ContinuousBatchingConfig | None = None,
+        workload_hints: Any = None,
+    ) -> Any:
+        """The stock manager, whose `add_request` and `add_requests` also take `intervene`."""
+        config = continuous_batching_config
+        if self.device.type == "cpu":
+            config = sized_for_a_cpu(config or ContinuousBatchingConfig(), workload_hints)
+        return with_steering(super().init_continuous_batching(generation_config, config, workload_hints))
 
     def card_snippet(self, example: str, concept: str) -> str:
         prompt = f'tokenizer({example}, return_tensors="pt")'

@@ -11,6 +11,7 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from ..modeling.checkpoints import finish_save, hub_keywords, naming_damage, staged_save, stale_files
+from ..modeling.configuration_concepts import is_hub_name
 from ..modeling.modeling_concepts import PUSH_KEYWORDS, ConceptTaskModel, check_save_keywords
 from .adapters import Origin, open_adapter, saved_base, weights_checksum, write_base
 from .card import CARD, model_card, over_card
@@ -167,6 +168,12 @@ class ConceptModel(ConceptTaskModel):
         self.write_processor(folder)
         tags = [*(self.model_tags or ()), *([tags] if isinstance(tags, str) else tags)]
         (folder / CARD).write_bytes(model_card(self, repo_id, card_examples, tags).encode())
+
+
+def model_name(model: Any) -> str:
+    """Its name on the Hub, or that of its folder without the path."""
+    source = model.name_or_path
+    return source if is_hub_name(source) else Path(source).resolve().name if source else "model"
 
 
 @contextmanager

@@ -196,6 +196,10 @@ class Explanation(Showable):
             yield "The end of the text was not read."
 
 
+# For a row that has nothing to decide on.
+NO_DECISION = Explanation(None, None, None, None, [], None, named=False)
+
+
 def _settings(values: dict[str, float]) -> str:
     return ", ".join(f"“{name}” at {value:.3g}" for name, value in values.items())
 

@@ -8,10 +8,8 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
-from ..data.batches import Batches, Collator
 from ..data.columns import read_texts
 from ..data.corrections import Answers
-from ..data.rows import token_inputs
 from ..fitting.corrections import Tokens, correct_reader
 from ..pretrained.backbones import evaluating
 from ..text import counted, printable
@@ -19,7 +17,6 @@ from ..text import counted, printable
 SOURCE = "people's corrections"
 # Of the rows that nobody answered for: they hold the reading in place.
 MOST_OTHER_ROWS, MOST_OTHER_TOKENS = 4000, 150_000
-BATCH_TOKENS = 2048
 
 
 def correct(task: Any, answers: Answers, rows: Dataset, groups: tuple[list[str], Any]) -> list[str]:
@@ -58,12 +55,9 @@ def correct(task: Any, answers: Answers, rows: Dataset, groups: tuple[list[str],
 
 
 def _tokens(task: Any, ids: list[list[int]]) -> Tokens:
-    model, parts = task.model, []
-    collator = Collator(task.tokenizer.pad_token_id or 0)
-    batches = Batches([{"input_ids": each} for each in ids], collator, most_tokens=BATCH_TOKENS)
+    model, parts, batches = task.model, [], task.batches([{"input_ids": each} for each in ids])
     with evaluating(model):
-        for rows, batch in zip(batches.indices, batches.on(model.device, "Reading"), strict=True):
-            states, mask, _ = model.encode(**token_inputs(batch))
+        for rows, (states, mask) in zip(batches.indices, task.states.of(batches), strict=True):
             states = model.bottleneck.standardize(states[mask].to(model.bottleneck.state_mean))
             parts.append((states.cpu(), torch.tensor(rows).repeat_interleave(mask.sum(1).cpu())))
     states, numbers = map(torch.cat, zip(*parts, strict=True))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ from .classification import ClassifierRecipe, ClassifierTask
 from .reviewing import review_rows
 from .text import TEXT_ARGUMENTS, TextRecipe
 from .text_setup import TextClassifierSetup
+from .token_states import TokenStates
 
 STANDARDIZATION_ROWS, READER_ROWS, CHECKED_ROWS = 256, 3000, 1000
 # A batch keeps all of its windows in memory for the backward pass.
@@ -193,14 +194,18 @@ class TextClassificationTask(ClassifierTask):
     def token_ids(self, texts: Sequence[str]) -> list[list[int]]:
         return encode_texts(self.tokenizer, texts, self._length)[0]
 
+    @cached_property
+    def states(self) -> TokenStates:
+        return TokenStates(self.model)
+
+    def batches(self, rows: Dataset | list[dict[str, Any]]) -> Batches:
+        collator = Collator(self.tokenizer.pad_token_id or 0)
+        return Batches(rows, collator, most_rows=self.batch_size, most_tokens=BATCH_TOKENS)
+
     def read(self, rows: Dataset | list[dict[str, Any]]) -> Reading:
-        model, found = self.model, []
-        batches = Batches(
-            rows, Collator(self.tokenizer.pad_token_id or 0), most_rows=self.batch_size, most_tokens=BATCH_TOKENS
-        )
+        model, batches = self.model, self.batches(rows)
         with evaluating(model):
-            for batch in batches.on(model.device, "Reading"):
-                found.append(model.bottleneck.read(*model.encode(**token_inputs(batch))[:2])[1:])
+            found = [model.bottleneck.read(*encoded)[1:] for encoded in self.states.of(batches)]
             logits, peaks, states, plain_logits = (
                 None if parts[0] is None else batches.in_order(parts) for parts in zip(*found, strict=True)
             )

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from datasets import Dataset
+from transformers import EvalPrediction
 from transformers.utils import logging
 
 from ..concepts import ConceptSet
@@ -13,6 +14,7 @@ from ..data.columns import label_names, read_classes, read_texts
 from ..data.corrections import Correction, answers_for, read_corrections
 from ..data.labeled import taught_data
 from ..data.loading import read_data
+from ..data.rows import column_tensor
 from ..data.sources import Source
 from ..data.table import Table, refuse_options
 from ..data.tokens import DEFAULT_MAX_LENGTH, choose_max_length, choose_tokenizer
@@ -209,7 +211,13 @@ class TextClassifierSetup(ClassifierSetup):
 
     def revise(self, recipe: Any, rows: Dataset, validation: Dataset | None) -> list[str]:
         texts = [*read_texts(rows, "text"), *(read_texts(validation, "text") if validation else ())]
+        recipe.task.states.keep()
         answers = answers_for(self.corrections, recipe.model.config.concept_names, texts)
         lines = correct(recipe.task, answers, rows, self.groups(rows)) if answers.texts else []
-        recipe.fit_decisions(recipe.weighted(rows), validation and recipe.prepare(validation))
+        prepared = validation and recipe.prepare(validation)
+        recipe.fit_decisions(recipe.weighted(rows), prepared)
+        if prepared:  # for the card
+            logits = recipe.task.read(prepared).decided(recipe.model.bottleneck)[0].cpu().numpy()
+            prediction = EvalPrediction(logits, column_tensor(prepared, "labels").numpy())
+            recipe.record(recipe.compute_metrics(prediction), len(prepared))
         return lines
