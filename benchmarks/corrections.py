@@ -21,7 +21,7 @@ from cb_transformers.data.corrections import COLUMNS
 
 from . import proposed
 from .common import data_parser, interval, print_table, read_rows, run_folder, time_ratio
-from .concept_truth import human_labels
+from .concept_truth import human_labels, read_concepts
 from .reason_sets import load_rows, written_concepts
 
 PARTS = ["time", "review", "wrong", "app"]
@@ -120,21 +120,21 @@ class Trial:
             for label in model.config.class_names
             if (row := self.marked_wrong(model, label, *splits))
         ]
-        print_table(["class", "marked wrong", "shown on its other rows", "held-out ones", "in other classes"], table)
+        print_table(["class", "marked wrong", "found in its other rows", "held-out ones", "in other classes"], table)
 
     def marked_wrong(self, model: Any, label: str, rows: Dataset, validation: Dataset, held_out: Dataset) -> list[str]:
-        """The class's commonest top reason, if enough of its rows show that."""
+        """The class's commonest top reason, if enough of its rows have that."""
         own, new = ([row["text"] for row in each if row["label"] == label] for each in (rows, held_out))
         tops = Counter(each.concepts[0].name for each in cbt.explain(model, own) if each.named)
-        if not tops or (is_shown := shown(model, own, concept := max(tops, key=tops.get))).sum() < MARKED:
+        if not tops or (is_found := found(model, own, concept := max(tops, key=tops.get))).sum() < MARKED:
             return []
-        marked = [own[row] for row in np.random.default_rng(0).permutation(np.flatnonzero(is_shown))[:MARKED]]
+        marked = [own[row] for row in np.random.default_rng(0).permutation(np.flatnonzero(is_found))[:MARKED]]
         marks = as_corrections([(text, concept, 0) for text in marked])
         after = self.train("marked", rows, eval=validation, start_from=model.name_or_path, corrections=marks)[0]
         others = [text for text in own if text not in marked]
         elsewhere = [row["text"] for row in held_out if row["label"] != label]
         shares = [
-            [shown(each, texts, concept).mean() for each in (model, after)] for texts in (others, new, elsewhere)
+            [found(each, texts, concept).mean() for each in (model, after)] for texts in (others, new, elsewhere)
         ]
         return [label, concept, *(f"{then:.2f} to {now:.2f}" for then, now in shares)]
 
@@ -176,8 +176,9 @@ def as_corrections(rows: list[tuple[str, str, float]]) -> Dataset:
     return Dataset.from_list([dict(zip(COLUMNS, row, strict=True)) for row in rows])
 
 
-def shown(model: Any, texts: list[str], concept: str) -> NDArray[np.bool_]:
-    return np.array([concept in [c.name for c in each.concepts] for each in cbt.explain(model, texts, top=None)])
+def found(model: Any, texts: list[str], concept: str) -> NDArray[np.bool_]:
+    """Only then can it be shown."""
+    return read_concepts(model, texts)[0][:, model.config.concept_names.index(concept)] > 0
 
 
 def main() -> None:

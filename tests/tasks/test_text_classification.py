@@ -17,7 +17,7 @@ from transformers import AutoModel, AutoTokenizer
 import cb_transformers as cbt
 from cb_transformers.fitting.sparse_head import best_thresholds
 from cb_transformers.modeling.modeling_cbllm_classifier import cubed_cosine_loss
-from cb_transformers.tasks import text_classification
+from cb_transformers.tasks import classification, text_classification
 
 from .. import tiny
 from ..labeling.test_clause_scoring import ToyScorer
@@ -211,3 +211,11 @@ def test_a_text_that_just_fits_is_not_counted_as_cut_and_a_saved_length_is_no_li
     model = train(tiny.classifier(max_windows=1), data, tmp_path / "short", max_length=4, max_steps=1)
     assert "2 of 12 texts were cut" in warnings_logged.text
     assert train(model, data, tmp_path / "long", max_length=9, max_steps=1).config.max_seq_length == 9
+
+
+@pytest.mark.parametrize(("held_out", "expected"), [(0, 200), (10, 150), (160, 160)])
+def test_training_rows_fill_up_the_few_that_would_set_the_margin(monkeypatch, held_out, expected):
+    counts = []
+    monkeypatch.setattr(classification, "lowest_margin", lambda leads, *_: counts.append(len(leads)) or 1.0)
+    cbt.fit_head(tiny.classifier(), tiny.class_data(200), eval_data=tiny.class_data(held_out) if held_out else None)
+    assert counts == [expected]

@@ -116,7 +116,7 @@ class Workbench:
             with self._lock:
                 outdated, self.result, self.summary, self.learned = self.result, run.out, summary, edits
             self.retrainings, self.news = self.retrainings + 1, "Retrained, and not saved yet."
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, RuntimeError) as error:
             self.has_failed = not run.is_cancelled
             self.news = f"Retraining failed. {error}" if self.has_failed else "Retraining was canceled."
         finally:

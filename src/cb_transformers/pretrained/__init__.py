@@ -251,6 +251,7 @@ class CBLLMForCausalLM(ConceptModel, modeling_cbllm_causal_lm.CBLLMForCausalLM):
         inputs: Tensor | None = None,
         generation_config: GenerationConfig | None = None,
         *args: Any,
+        intervene: Intervention | None = None,
         stop_on: Mapping[str, float] | None = None,
         **kwargs: Any,
     ) -> Any:
@@ -260,7 +261,7 @@ class CBLLMForCausalLM(ConceptModel, modeling_cbllm_causal_lm.CBLLMForCausalLM):
             stop_on: End a row at the first new token at which the model reads one of these concepts above its value.
                 The result then has `stopped_on`: for each row, that concept's name or None.
         """
-        generate = partial(super().generate, inputs, generation_config, *args)
+        generate = partial(super().generate, inputs, generation_config, *args, intervene=intervene)
         if stop_on is None:
             return generate(**kwargs)
         return generate_until(self, generate, stop_on, generation_config or self.generation_config, **kwargs)

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Annotated, Any
@@ -25,7 +26,9 @@ logger = logging.get_logger(f"transformers.{__name__}")
 
 BODY_MEGABYTES = {"text": 1, "image": 16}
 # Few texts arrive together, so their lengths differ much, and a CPU would spend most of a large batch on padding.
-CPU_BATCH_ROWS = 8
+CPU_BATCH_ROWS = 16
+# Clients that were just answered tend to ask again at once. A batch waits this long for as many as there were.
+LINGER_SECONDS = 0.03
 
 
 class Question(Strict):
@@ -43,7 +46,7 @@ class Waiting:
 class Predictions:
     def __init__(self, task: Any, limits: Limits) -> None:
         self.task, self.limits, self.decider = task, limits, Decider(task.model)
-        self.takes_images = task.input_name == "image"
+        self.takes_images, self._untouched = task.input_name == "image", self.decider.rule(None, 1)
         if task.model.device.type == "cpu":
             task.batch_size = CPU_BATCH_ROWS
         self.waiting: list[Waiting] = []
@@ -72,7 +75,10 @@ class Predictions:
         if self.load + len(inputs) > self.limits.max_queue:
             raise queue_is_full(self.limits)
         with blaming("intervene"):
-            rule = self.decider.rule(question.intervene, len(inputs))
+            rule = (
+                self._untouched if question.intervene is None else self.decider.rule(question.intervene, len(inputs))
+            )
+        rule = rule.expand(len(inputs), -1, -1)
         inputs = [_picture(each, place) for place, each in enumerate(inputs)] if self.takes_images else inputs
         self.waiting.append(own := Waiting(inputs, rule, asyncio.get_running_loop().create_future()))
         self._arrived.set()
@@ -83,14 +89,20 @@ class Predictions:
             self.waiting = [each for each in self.waiting if each is not own]
 
     async def _work(self) -> None:
+        expected = 0
         while await self._arrived.wait():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LINGER_SECONDS):
+                    while len(self.waiting) < expected:
+                        self._arrived.clear()
+                        await self._arrived.wait()
             self._arrived.clear()
             self.running, self.waiting = self.waiting, []
             results = await run_in_threadpool(self._decide, self.running)
             for each, result in zip(self.running, results, strict=True):
                 if not each.answer.done():
                     each.answer.set_result(result)
-            self.running = []
+            expected, self.running = len(self.running) + len(self.waiting), []
 
     def _decide(self, batch: list[Waiting]) -> list[list[dict[str, Any]] | Refusal]:
         """A bad input fails its own request, and no other."""

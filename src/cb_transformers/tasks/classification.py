@@ -60,6 +60,8 @@ logger = logging.get_logger(f"transformers.{__name__}")
 
 
 MOST_HEAD_ROWS, MOST_MARGIN_ROWS = 100_000, 5000
+# Among fewer, one or two rows would set the margin.
+FEWEST_MARGIN_ROWS = 150
 
 
 class ClassifierSetup(Setup):
@@ -180,7 +182,7 @@ class ClassifierRecipe(Recipe):
         if self.fits_head:
             self.task.fit_head(rows, penalty, args.head_concepts_per_class)
         self.task.fit_thresholds(rows)  # not on the validation rows, whose F1 is reported
-        self.task.fit_margin(validation or rows)
+        self.task.fit_margin(rows, validation)
         self.task.remember_fit(penalty, args.head_concepts_per_class, args.class_weights)
 
     @property
@@ -371,10 +373,10 @@ class ClassifierTask(Task):
             return with_array(self.encode(data, columns[0]), "labels", self.class_labels(data, columns[1]))
 
         rows = with_loss_weights(prepare(data), config, weights)
-        validation = rows if eval_data is None else prepare(eval_data)
+        validation = None if eval_data is None else prepare(eval_data)
         self.fit_head(rows, penalty, limit)
-        self.fit_thresholds(validation)
-        self.fit_margin(validation)
+        self.fit_thresholds(validation or rows)
+        self.fit_margin(rows, validation)
         self.remember_fit(penalty, limit, weights)
 
     def fit_head(self, rows: Dataset, penalty: float, limit: int | None) -> None:
@@ -400,9 +402,12 @@ class ClassifierTask(Task):
             bottleneck.thresholds.copy_(best_thresholds(logits.sigmoid().cpu(), column_tensor(rows, "labels")).float())
 
     @torch.no_grad()
-    def fit_margin(self, rows: Dataset) -> None:
+    def fit_margin(self, rows: Dataset, validation: Dataset | None) -> None:
         if hasattr(bottleneck := self.model.bottleneck, "margin"):
-            reading = self.read(sample_rows(rows, MOST_MARGIN_ROWS))
+            parts = [sample_rows(validation or rows, MOST_MARGIN_ROWS)]
+            if validation and len(validation) < FEWEST_MARGIN_ROWS:
+                parts.append(sample_rows(rows, FEWEST_MARGIN_ROWS - len(validation)))
+            reading = Reading.joined(map(self.read, parts))
             logits, plain_logits = bottleneck.head(reading.concepts), reading.plain_logits
             assert plain_logits is not None
             leads = bottleneck.leads(reading.concepts, logits)

@@ -150,8 +150,9 @@ class RegressionTask(TextClassificationTask):
         fit_linear_head(self.model.bottleneck.head, concepts, targets, penalty, limit)
 
     @torch.no_grad()
-    def fit_margin(self, rows: Dataset) -> None:
-        bottleneck, reading = self.model.bottleneck, self.read(rows := sample_rows(rows, MOST_MARGIN_ROWS))
+    def fit_margin(self, rows: Dataset, validation: Dataset | None) -> None:
+        rows = sample_rows(validation or rows, MOST_MARGIN_ROWS)
+        bottleneck, reading = self.model.bottleneck, self.read(rows)
         assert reading.plain_logits is not None
         leads = bottleneck.leads(reading.concepts, values := bottleneck.head(reading.concepts))
         plain, truth = reading.plain_logits[:, 0], column_tensor(rows, "labels").to(values)
