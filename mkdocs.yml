@@ -13,6 +13,7 @@ nav:
       - data.md
       - concepts.md
       - training.md
+      - describing.md
       - explaining.md
       - correcting.md
       - auditing.md

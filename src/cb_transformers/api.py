@@ -21,7 +21,7 @@ from .data.rows import ClassWeights, sample_rows
 from .data.sources import Source, require_model_name
 from .data.table import TableFormat
 from .files import refuse_existing
-from .hardware import choose_device
+from .hardware import choose_device, has_fast_bfloat16
 from .modeling.bottleneck import Intervention, RowIntervention
 from .modeling.checkpoints import HUB_KEYWORDS, finish_save
 from .pretrained import CBLLMForCausalLM, ConceptClassifier
@@ -64,7 +64,10 @@ def load_model(name: str | os.PathLike, device: str | None = None) -> ConceptMod
         where = PeftConfig.from_pretrained(name).base_model_name_or_path or name
     if task_class(config := AutoConfig.from_pretrained(where, trust_remote_code=False)) is None:
         raise ValueError(f"{name} is a {config.model_type!r} model, not a concept bottleneck model.")
-    return AutoModel.from_pretrained(name, trust_remote_code=False).to(choose_device(device))
+    chosen = choose_device(device)
+    # A backbone that was saved by others is often in bfloat16.
+    is_slow = getattr(config, "recipe", None) == "frozen" and chosen.type == "cpu" and not has_fast_bfloat16(chosen)
+    return AutoModel.from_pretrained(name, trust_remote_code=False, dtype="float32" if is_slow else "auto").to(chosen)
 
 
 def load_rows(

@@ -26,6 +26,7 @@ from .reuse import earlier_model, fingerprint, note_model
 from .tasks import setup_for, task_of
 from .tasks.arguments import CBTrainingArguments
 from .tasks.base import Setup
+from .tasks.described import EXAMPLES
 from .tasks.options import ConceptOptions, TrainOptions, takes_options
 from .text import duration, printable
 from .trainer import CBTrainer
@@ -40,14 +41,15 @@ FIRST_LIST = "first_concepts.yaml"
 
 @takes_options(TrainOptions)
 def train(
-    data: Source, out: str | os.PathLike, *, on_summary: Callable[[str], None] | None = None, **options: Any
+    data: Source | None, out: str | os.PathLike, *, on_summary: Callable[[str], None] | None = None, **options: Any
 ) -> ConceptModel:
     """Train a model on labeled data and save it, as `cb-transformers train` does.
 
     If it is killed, the same call goes on from the cached answers and the last checkpoint, to the same weights.
 
     Args:
-        data: A table's file, a folder of images, a Hub name, a `datasets.Dataset` or a pandas `DataFrame`.
+        data: A table's file, a folder of images, a Hub name, a `datasets.Dataset` or a pandas `DataFrame`. With None,
+            a chat model learns `concepts` from their descriptions.
         out: The new or empty folder in which to save the model.
         on_summary: Called with the text that the command prints at its end, such as `print`.
         **options: The fields of `TrainOptions`, which are the command's flags.
@@ -61,7 +63,7 @@ def train(
         ```
     """
     settings, out = TrainOptions(**options), Path(out)
-    run = _Run(out, (data if isinstance(data, str | os.PathLike) else len(data), settings))
+    run = _Run(out, (data if isinstance(data, str | os.PathLike | None) else len(data), settings))
     if not run.was_interrupted:
         require_free_folder(out, settings.overwrite)
         refuse_existing(settings.rationales, "rationales")
@@ -73,20 +75,20 @@ def train(
 
     with run:
         concepts = setup.listed or setup.propose(rows, partial(_show_first_list, out / FIRST_LIST))
-        trainer, new_run = _trainer_after_training(setup, args, rows, validation, concepts)
-        is_revised = settings.given("corrections", "start_from")
-        on_corrections = setup.revise(trainer.recipe, rows, validation) if is_revised else []
-        on_reasons = trainer.recipe.task.check_reasons(rows, validation)
-        trainer.save_model(str(out))
+        if fitted := setup.fit(rows, validation, concepts, out):
+            fitted.model.save_pretrained(out)
+            lines, new_run, is_scored = fitted.summary, None, False
+        else:
+            (lines, new_run), is_scored = _train_and_save(setup, args, rows, validation, concepts, out), True
         _save_concepts(concepts, out / "concepts.yaml", proposed=setup.listed is None)
 
-        del trainer, setup
+        del setup, fitted
         model = load_model(out, settings.device)
         if new_run is not None:
             note_model(new_run, out, model)
         if on_summary is not None:
-            scores = task_of(model, "train").summary(validation, settings.seed)
-            on_summary("\n".join([*scores, *on_reasons, *on_corrections]))
+            scores = task_of(model, "train").summary(validation, settings.seed) if is_scored else ()
+            on_summary("\n".join([*scores, *lines]))
     logger.info(f"Saved the model in {out}.")
     return model
 
@@ -140,10 +142,21 @@ def _arguments(setup: Setup, out: Path) -> CBTrainingArguments:
     )
 
 
+def _train_and_save(
+    setup: Setup, args: CBTrainingArguments, rows: Dataset, validation: Dataset | None, concepts: ConceptSet, out: Path
+) -> tuple[list[str], str | None]:
+    """Return the last lines of the summary, and the fingerprint of a run that a later one could go on from."""
+    trainer, new_run = _trainer_after_training(setup, args, rows, validation, concepts)
+    is_revised = setup.options.given("corrections", "start_from")
+    on_corrections = setup.revise(trainer.recipe, rows, validation) if is_revised else []
+    on_reasons = trainer.recipe.task.check_reasons(rows, validation)
+    trainer.save_model(str(out))
+    return [*on_reasons, *on_corrections], new_run
+
+
 def _trainer_after_training(
     setup: Setup, args: CBTrainingArguments, rows: Dataset, validation: Dataset | None, concepts: ConceptSet
 ) -> tuple[CBTrainer, str | None]:
-    """And the run's fingerprint, if a later run with corrections could go on from what this one saves."""
     if (model := setup.trained_already(concepts)) is None:
         rows, validation = setup.label(rows, validation, concepts)
         set_seed(args.seed)
@@ -174,6 +187,7 @@ def require_free_folder(out: Path, overwrite: bool) -> None:
     finish_save(out)
     names = set(os.listdir(out) if out.exists() else ()) - {CHECKPOINTS, STAGE}
     names = {name for name in names if not name.startswith(Path(FIRST_LIST).stem)}
+    names -= {EXAMPLES} if (out / CHECKPOINTS).exists() else set()
     if names and not overwrite:
         purpose = "replace the model in it" if names & set(CONFIGS) else "write into it"
         raise FileExistsError(

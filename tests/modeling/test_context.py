@@ -66,7 +66,8 @@ def test_an_impossible_size_is_refused(config):
 
 def test_before_training_it_adds_nothing():
     model = tiny.language_model(exclusive=False)
-    assert_close(model(**tiny.batch(model), intervene="food").logits, model(**tiny.batch(model)).logits)
+    rule = model.bottleneck.rule("food", 1, tiny.CONCEPTS)
+    assert_close(model(**tiny.batch(model), intervene=rule).logits, model(**tiny.batch(model)).logits)
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
 
 import cb_transformers as cbt
 from cb_transformers.data.tokens import encode_texts
-from cb_transformers.modeling import token_loss
+from cb_transformers.modeling import losses
 
 from .. import tiny
 from .. import tiny_vision as vision
@@ -107,7 +107,7 @@ def test_a_stream_trains_as_its_rows_would(kind, tmp_path, monkeypatch):
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 @pytest.mark.parametrize("count", [None, 40])
 def test_skipping_the_logits_changes_neither_the_loss_nor_a_gradient(family, count, monkeypatch):
-    monkeypatch.setattr(token_loss, "CPU_LOGITS", 3 * len(tiny.VOCABULARY))
+    monkeypatch.setattr(losses, "CPU_LOGITS", 3 * len(tiny.VOCABULARY))
     model = tiny.scrambled(tiny.language_model(family))
     batch = tiny.batch(model, padding_side="right")
     batch["labels"], found = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100), []

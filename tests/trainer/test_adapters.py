@@ -17,7 +17,8 @@ from ..processes import forked
 DESCRIBE = """
 def describe(model):
     batch = model.processing_class(["the ball and", "soup"], padding=True, return_tensors="pt")
-    logits = model.eval()(**batch, intervene=[{"sky": "on"}, {"sky": "off"}]).logits
+    rule = model.bottleneck.rule([{"sky": "on"}, {"sky": "off"}], 2, model.config.concept_names)
+    logits = model.eval()(**batch, intervene=rule).logits
     switches = [each.tolist() for each in model.bottleneck.switches()]
     return {"logits": logits.tolist(), "removed": model.removed_concepts, "switches": switches}
 """

@@ -58,9 +58,15 @@ def concepts(
 @app.command()
 @command(cbt.TrainOptions)
 def train(
-    data: Data, out: Annotated[Path, flag("The new or empty folder in which to save the model.")], **options: Any
+    data: Annotated[str | None, typer.Argument(help=DATA_HELP)] = None,
+    *,
+    out: Annotated[Path, flag("The new or empty folder in which to save the model.")],
+    **options: Any,
 ) -> None:
-    """Train a classifier or a steerable language model, and print its scores."""
+    """Train a classifier or a steerable language model, and print its scores.
+
+    With --task generate and no DATA, a chat model learns --concepts from their descriptions.
+    """
     cbt.train(data, out, on_summary=lambda summary: print(with_flags(summary, options)), **options)
 
 

@@ -9,7 +9,7 @@ from datasets import Dataset
 from tqdm.auto import tqdm
 from transformers.utils import logging
 
-from ..modeling.modeling_cbllm_causal_lm import DEFAULT_STRENGTH
+from ..modeling.language_bottlenecks import DEFAULT_STRENGTH
 from ..pretrained import CBLLMForCausalLM
 from .sampling import Prompts, Tokens, repeated_bigrams, reread, sample
 
@@ -50,7 +50,9 @@ class Trial(NamedTuple):
 
 
 @torch.no_grad()
-def calibrate(model: CBLLMForCausalLM, rows: Dataset, samples: int, seed: int, progress: bool) -> None:
+def calibrate(
+    model: CBLLMForCausalLM, rows: Dataset, samples: int, seed: int, progress: bool, concepts: list[int] | None = None
+) -> None:
     """Store each concept's two strengths: the best of `STRENGTHS`, tried until it obeys and gains no more.
 
     "on" is tried from the neutral prompt and from `rows` that lack the concept, and "off" from those that have it.
@@ -59,14 +61,15 @@ def calibrate(model: CBLLMForCausalLM, rows: Dataset, samples: int, seed: int, p
         logger.warning("The tokenizer has no token with which to start a text, so steering was not calibrated.")
         return
     source = Prompts(model, model.processing_class, rows, seed)
-    concepts = model.bottleneck.kept.nonzero().flatten().tolist()
+    if concepts is None:
+        concepts = model.bottleneck.kept.nonzero().flatten().tolist()
     opposed = {concept: source.of_rows(concept, False, samples // 2) for concept in concepts}
     prompts = {
         "on": {concept: each + [source.neutral] * (samples - len(each)) for concept, each in opposed.items()},
         "off": {concept: each for concept in concepts if (each := source.of_rows(concept, True, -(-samples // 2)))},
     }
     # Concepts that may be set against each other need the layer, which trials of one at a time would not show.
-    if model.bottleneck.context is not None and model.config.exclusive and concepts:
+    if model.config.exclusive and model.bottleneck.context is not None and concepts:
         _scale_context(model, source, prompts["on"], progress)
     for switch, by_concept in prompts.items():
         success = _climb(model, source, switch, by_concept, progress)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..modeling.bottleneck import STANDARD_NORM
+from ..modeling.language_bottlenecks import CausalLMBottleneck
 from ..modeling.losses import known_targets
-from ..modeling.modeling_cbllm_causal_lm import CausalLMBottleneck, supervised_positions
+from ..modeling.modeling_cbllm_causal_lm import supervised_positions
 from ..pretrained import CBLLMForCausalLM
 from ..pretrained.backbones import evaluating
 from .statistics import Moments, fix_standardization, floored_std

@@ -1,5 +1,6 @@
 """Sampling short texts from a language model, to measure how it steers."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from datasets import Dataset
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
@@ -19,6 +21,7 @@ from ..modeling.bottleneck import RowIntervention
 from ..modeling.losses import known_targets
 from ..pretrained import CBLLMForCausalLM
 from ..pretrained.backbones import evaluating
+from ..text import letter_words
 
 Tokens = list[int]
 
@@ -27,6 +30,8 @@ OPENING_TOKENS = 10
 TOP_K = 50
 SAMPLING_BATCH_SIZE = 64
 SCORED_TOKENS = 512
+STEM_LETTERS = 5
+MOST_REPEATED_BIGRAMS, MOST_STEM_SHARE = 0.2, 0.12
 
 
 class Prompts:
@@ -66,14 +71,15 @@ class Prompts:
 def sample(
     model: PreTrainedModel,
     prompts: Sequence[Tokens],
-    intervene: Sequence[RowIntervention | None] | None = None,
+    intervene: Sequence[RowIntervention | None] | Tensor | None = None,
     *,
     seed: int = 0,
     tokens: int = SAMPLE_TOKENS,
     fewest_tokens: int = 1,
     batch_size: int = SAMPLING_BATCH_SIZE,
+    greedy: bool = False,
 ) -> list[Tokens]:
-    """Continue each prompt at temperature 1 and top-k 50, and return the new tokens before any end token.
+    """Continue each prompt greedily or at temperature 1 and top-k 50, and return the new tokens before any end.
 
     Under one seed, a row meets the same random numbers whatever its intervention, which steadies comparisons.
     """
@@ -91,6 +97,8 @@ def sample(
     )
     ends, samples = np.ravel(model.generation_config.eos_token_id).tolist(), []
     draws = torch.rand(len(prompts), tokens, generator=torch.Generator().manual_seed(seed)).to(model.device)
+    if intervene is not None:  # as a rule, which may also try a concept that was never trained
+        intervene = model.bottleneck.rule(intervene, len(prompts), model.config.concept_names)
     with evaluating(model):
         for start in range(0, len(prompts), batch_size):
             rows = slice(start, start + batch_size)
@@ -99,8 +107,8 @@ def sample(
                 ids.clamp(min=0),
                 settings,
                 attention_mask=(ids >= 0).long(),
-                logits_processor=LogitsProcessorList([_Draw(draws[rows], ids.shape[1])]),
-                **({} if intervene is None else {"intervene": list(intervene[rows])}),
+                logits_processor=LogitsProcessorList([] if greedy else [_Draw(draws[rows], ids.shape[1])]),
+                **({} if intervene is None else {"intervene": intervene[rows]}),
             )
             new = generated[:, ids.shape[1] :].tolist()
             samples += [list(takewhile(lambda token: token not in ends, row)) for row in new]
@@ -154,7 +162,19 @@ def _padded(rows: Sequence[Tokens], side: str) -> Tensor:
     return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1, padding_side=side)
 
 
-def repeated_bigrams(tokens: Tokens) -> float:
+def repeated_bigrams(tokens: Sequence[object]) -> float:
     """The share of a text's bigrams that repeat an earlier one."""
     bigrams = list(pairwise(tokens))
     return 1 - len(set(bigrams)) / len(bigrams) if bigrams else 0.0
+
+
+def commonest_stem_share(text: str) -> float:
+    """The share of a text's words that repeat its commonest stem, as "Films Films Film" does with no bigram twice."""
+    words = letter_words(text.casefold())
+    stems = Counter(word.removesuffix("s")[:STEM_LETTERS] for word in words if word not in ENGLISH_STOP_WORDS)
+    return (max(stems.values()) - 1) / len(words) if stems else 0.0
+
+
+def harps(text: str) -> bool:
+    """Whether it loops, or dwells on a word."""
+    return repeated_bigrams(text.split()) > MOST_REPEATED_BIGRAMS or commonest_stem_share(text) > MOST_STEM_SHARE

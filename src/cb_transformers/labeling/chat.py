@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, Cache, DynamicCache, DynamicLayer
 
 from ..data.chats import Messages
 from ..data.tokens import token_limit
+from ..pretrained.adapters import weights_checksum
 from .local_model import LocalModel
 
 DEFAULT_WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -183,6 +184,16 @@ class ChatModel(LocalModel, Chat):
 
     def _row(self, ids: list[int]) -> Tensor:
         return torch.tensor([ids], dtype=torch.long, device=self.device)
+
+
+class LoadedChatModel(ChatModel):
+    """A concept bottleneck language model that is in memory already, unsteered."""
+
+    def __init__(self, model: Any, batch_size: int) -> None:
+        name = model.config.backbone_name or type(model).__name__
+        super().__init__(name, batch_size=batch_size, device=model.device, dtype=model.dtype)
+        self.model, self.tokenizer = model, model.processing_class
+        self.identity = repr((weights_checksum(model, ()), self.dtype, self.tokenizer.chat_template))
 
 
 def reply_start(prompt: str, answered: str, first_words: Callable[[], str]) -> str:

@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
@@ -61,12 +61,13 @@ class ConceptConfig(PreTrainedConfig):
         concept_names: The concepts, in the order of the last dimension of `out.concepts`.
         concept_descriptions: The descriptions of the concepts that have one, by name.
         concept_classes: The classes under which a concept was listed, by name.
-        recipe: "default", or "published" for the bottleneck and the training of the model's paper.
+        recipe: "default", or "published" for the bottleneck and the training of the model's paper. A language
+            model also has "frozen", in which the backbone stays as it is.
         concepts_supervised: Whether its last training had the concept loss, without which the names may mean nothing.
         label_sources: Where the concept labels of its training came from, in words.
         backbone_name: The Hub name or folder that `from_backbone` loaded. A folder is not saved.
         backbone_digest: A hash of that folder's path, by which the audit can recognize it.
-        base_checksum: In an adapter's folder, that of the weights on which it was trained.
+        base_checksum: In a folder that does not hold them, that of the weights on which it was trained.
         measured: The figures for the model card, with checksums of the weights that they were measured on.
         state_size: The width of what the backbone gives the bottleneck; by default its `hidden_size`.
         format_version: The version of the saved format. A newer one than this code knows is refused.
@@ -76,6 +77,7 @@ class ConceptConfig(PreTrainedConfig):
     backbone_key = "text_config"
     # Whether the saved tokenizer's length is that of training, and so no limit.
     saves_trained_length = False
+    recipes: ClassVar[tuple[str, ...]] = ("default", "published")
     keys_to_ignore_at_inference = [
         "cache",
         "hidden_states",
@@ -92,7 +94,7 @@ class ConceptConfig(PreTrainedConfig):
     concept_names: list[str] = ()  # type: ignore[assignment]  # a dataclass default must be immutable
     concept_descriptions: dict[str, str] | None = None
     concept_classes: dict[str, list[str]] | None = None
-    recipe: Literal["default", "published"] = "default"
+    recipe: str = "default"
     concepts_supervised: bool = False
     label_sources: list[str] | None = None
     backbone_name: str | None = None
@@ -112,8 +114,8 @@ class ConceptConfig(PreTrainedConfig):
             raise ValueError(
                 "This config names a file of weights that is not safetensors, and a pickle is never read."
             )
-        if self.recipe not in ("default", "published"):
-            raise ValueError(f"`recipe` must be 'default' or 'published', got {self.recipe!r}.")
+        if self.recipe not in self.recipes:
+            raise ValueError(f"`recipe` must be {' or '.join(map(repr, self.recipes))}, got {self.recipe!r}.")
         self.concept_names = list(self.concept_names)
         if self.num_concepts > MAX_CONCEPTS:
             raise ValueError(f"There are {self.num_concepts:,} concepts, and the limit is {MAX_CONCEPTS:,}.")

@@ -1,37 +1,46 @@
 """CB-LLM's steerable language model."""
 
-import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import AutoModel, Cache, GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers import initialization as init
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    Cache,
+    GenerationConfig,
+    GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 from transformers.modeling_utils import slice_logits_to_keep
-from transformers.utils import ModelOutput, can_return_tuple
+from transformers.utils import SAFE_WEIGHTS_NAME, ModelOutput, can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
-from .bottleneck import STANDARD_NORM, ConceptBottleneck, Intervention, apply_rule
+from .bottleneck import Intervention
+from .checkpoints import find_file, hub_keywords
 from .configuration_concepts import CBLLMConfig
-from .losses import concept_loss, elastic_net, masked_mean, negative_entropy
+from .language_bottlenecks import BOTTLENECKS
+from .losses import token_loss
 from .modeling_concepts import (
     CBLLMPreTrainedModel,
     CBLLMTaskModel,
     backbone_keywords,
     leading_padding,
     refuse_unknown,
+    text_part,
     watch_supervision,
     without_pooler,
 )
-from .token_loss import token_loss
 
-DEFAULT_STRENGTH = 3.0
-PUBLISHED_STRENGTH = 100.0
-# The elastic net on concept-to-token weights is estimated on at most this many evenly spaced vocabulary rows.
-PENALIZED_TOKENS = 4096
+BOTTLENECK_PREFIX = "model.cb_bottleneck."
+# The keywords of `from_pretrained` that are about the saved folder, and not about a backbone that it names.
+OWN_KEYWORDS = {"config", "revision", "subfolder", "adapter_kwargs", "code_revision", "name_or_path"}
 
 
 class CBLLMCausalLMConfig(CBLLMConfig):
@@ -43,18 +52,22 @@ class CBLLMCausalLMConfig(CBLLMConfig):
             to an eighth of the width.
         low_rank_size: The rank of the learned correction to the unsupervised part.
         context_size: The rank of the layer through which an intervention depends on the text so far, or 0 for none.
-            `from_backbone` makes it 64 in the default recipe.
+            `from_backbone` makes it 64 in the default recipe, and 32 for each concept in the frozen one.
+        backbone_saved_at: In a save that does not hold its frozen backbone: the Hub name of that, or the path to it
+            from the save's folder.
         trained_on_chats: Whether it last learned from replies, so that a prompt belongs in the chat template.
         lm_head_bias: Whether the pretrained head has a bias.
         tie_word_embeddings: Whether that head shares the input embeddings' weight.
     """
 
     model_type = "cbllm_causal_lm"
+    recipes = tuple(BOTTLENECKS)
 
     exclusive: bool = True
     eraser_rank: int | None = None
     low_rank_size: int = 16
     context_size: int = 0
+    backbone_saved_at: str | None = None
     trained_on_chats: bool = False
     lm_head_bias: bool = False
     tie_word_embeddings: bool = False
@@ -65,237 +78,17 @@ class CBLLMCausalLMConfig(CBLLMConfig):
         assert self.state_size is not None
         if self.exclusive and self.num_concepts == 1:
             raise ValueError("A single concept has no rival to exclude: add another, or pass `exclusive=False`.")
+        if self.exclusive and self.recipe == "frozen":
+            raise ValueError("In the frozen recipe each concept stands alone, so they cannot be `exclusive`.")
         if self.context_size < 0 or (self.context_size and self.recipe == "published"):
-            raise ValueError(f"`context_size` must be 0 or, in the default recipe, more; got {self.context_size}.")
+            raise ValueError(
+                f"`context_size` must be 0 or, outside the published recipe, more; got {self.context_size}."
+            )
         if self.eraser_rank is None:
             spanned = self.num_concepts - 1 if self.exclusive else self.num_concepts
             self.eraser_rank = max(1, min(spanned, self.state_size // 8))
         if not 0 < self.eraser_rank < self.state_size:
             raise ValueError(f"`eraser_rank` must lie between 1 and {self.state_size - 1}, got {self.eraser_rank}.")
-
-
-class ContextLayer(nn.Module):
-    """What changing the concepts adds to a state, as a low-rank product of that change and the state.
-
-    A constant push cannot make the food good and the service bad, since the same adjectives serve both. This one can
-    favor "great" after "The food was" and not after "The waiter was". It is linear in the change, so zero for none.
-    """
-
-    def __init__(self, width: int, num_concepts: int, size: int, exclusive: bool) -> None:
-        super().__init__()
-        self.exclusive = exclusive
-        self.state_in = nn.Linear(width, size, bias=False)
-        self.change_in = nn.Linear(num_concepts, size, bias=False)
-        self.out = nn.Linear(size, width, bias=False)
-
-    def reset_parameters(self) -> None:
-        init.normal_(self.state_in.weight, std=1 / STANDARD_NORM)
-        init.normal_(self.change_in.weight, std=1 / math.sqrt(self.change_in.in_features))
-        init.zeros_(self.out.weight)
-
-    def forward(self, standardized: Tensor, change: Tensor) -> Tensor:
-        return self.out(self.state_in(standardized) * self.change_in(self._centered(change)))
-
-    def slopes(self, standardized: Tensor, directions: Tensor) -> Tensor:
-        """`(tokens, concepts)`: what a unit change of each concept adds at each state, along its direction."""
-        return self._centered((directions @ self.out.weight * self.state_in(standardized)) @ self.change_in.weight)
-
-    def _centered(self, by_concept: Tensor) -> Tensor:
-        # Exclusive concepts sum to 1 in training, so what raising all of them does is never learned.
-        return by_concept - by_concept.mean(-1, keepdim=True) if self.exclusive else by_concept
-
-
-class Eraser(nn.Module):
-    """`x - (x - mean) @ probes.T @ directions`: takes out what a linear probe could read of the concepts."""
-
-    mean: Tensor
-    probes: Tensor
-    directions: Tensor
-
-    def __init__(self, width: int, rank: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.empty(width))
-        self.register_buffer("probes", torch.empty(rank, width))
-        self.register_buffer("directions", torch.empty(rank, width))
-
-    def forward(self, states: Tensor) -> Tensor:
-        return states - F.linear(states - self.mean, self.probes) @ self.directions
-
-
-class LanguageBottleneck(ConceptBottleneck):
-    """Splits a state into concepts and an unsupervised part, and joins the two again for the head.
-
-    Buffers:
-        strength: Each concept's strength when "on".
-    """
-
-    strength: Tensor
-    output_size: int
-
-    def __init__(self, config: CBLLMCausalLMConfig) -> None:
-        super().__init__(config, exclusive=config.exclusive)
-        self.detector = nn.Linear(len(self.state_mean), config.num_concepts)
-        self.register_buffer("strength", torch.empty(config.num_concepts))
-        sizes = len(self.state_mean), config.num_concepts, config.context_size
-        self.context = ContextLayer(*sizes, config.exclusive) if config.context_size else None
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        if self.context is not None:
-            self.context.reset_parameters()
-
-    def unsupervised(self, states: Tensor, standardized: Tensor | None = None) -> Tensor:
-        """A caller that has the `standardized` states may pass them, to save computing them again."""
-        raise NotImplementedError
-
-    def join(self, concepts: Tensor, unsupervised: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def token_weights(self, head_weight: Tensor) -> Tensor:
-        """`(tokens, concepts)`: what a unit of each concept adds to the logits of these rows of the head."""
-        raise NotImplementedError
-
-    def detector_input(self, states: Tensor) -> Tensor:
-        return self.unsupervised(states)
-
-    def forward(self, states: Tensor, rule: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Return the head's input, the concepts after and before the intervention, and the concepts' logits."""
-        with self.full_precision():
-            precise = states.to(self.state_mean)
-            standardized = self.standardize(precise)
-            concept_logits = self.reader(standardized)
-            predicted = self.activate(concept_logits)
-            concepts = apply_rule(predicted, rule)
-            joined = self.join(concepts, self.unsupervised(precise, standardized))
-            # Without a rule it adds zero, but distributed training needs a gradient for every parameter.
-            if self.context is not None and (rule is not None or self.training):
-                joined = torch.addcmul(joined, self.state_std, self.context(standardized, concepts - predicted))
-            return joined.to(states.dtype), concepts, predicted, concept_logits
-
-    def token_weights_at(self, states: Tensor, head_weight: Tensor) -> Tensor:
-        """`token_weights` for one row of the head at each of `states`, with the part that depends on that state."""
-        weights = self.token_weights(head_weight)
-        if self.context is None:
-            return weights
-        return weights + self.context.slopes(self.standardize(states.to(weights)), head_weight * self.state_std)
-
-    def read_text(self, concept_logits: Tensor, token_mask: Tensor) -> Tensor:
-        """`(batch, concepts)`, from the mean of the tokens' logits. Each counts by how much text it has seen."""
-        seen = (token_mask.cumsum(1) * token_mask).to(concept_logits)[..., None]
-        return self.activate(torch.where(seen > 0, concept_logits * seen, 0).sum(1) / seen.sum(1).clamp(min=1))
-
-    def loss_terms(
-        self, states: Tensor, concept_logits: Tensor, concept_labels: Tensor, token_mask: Tensor, head_weight: Tensor
-    ) -> dict[str, Tensor]:
-        """The four terms. `detach` keeps them apart, so that one backward pass serves them all.
-
-        | term | trains |
-        | --- | --- |
-        | concept | the backbone and `reader` |
-        | detection | `detector` |
-        | entropy | the unsupervised part's own layers |
-        | elastic_net | the weights from concepts to tokens |
-        """
-        with self.full_precision():
-            # The unsupervised part is affine, so pooling its input is the same as pooling its output.
-            pooled = self.detector_input(masked_mean(states.detach().to(self.state_mean), token_mask))
-            fixed_guess = F.linear(pooled, self.detector.weight.detach(), self.detector.bias.detach())
-            token_weights = self.token_weights(head_weight[:: math.ceil(len(head_weight) / PENALIZED_TOKENS)])
-            return {
-                "concept": concept_loss(concept_logits, concept_labels, self.exclusive, token_mask),
-                "detection": concept_loss(self.detector(pooled.detach()), concept_labels, self.exclusive),
-                "entropy": negative_entropy(fixed_guess, self.exclusive),
-                "elastic_net": elastic_net(token_weights) / token_weights.numel(),
-            }
-
-
-class CausalLMBottleneck(LanguageBottleneck):
-    """`h -> erase(h + low_rank(h)) + up(concepts)`, which is the identity until it is fitted or trained.
-
-    The first summand is the unsupervised part. `up` and `low_rank` write in standard deviations of the state.
-
-    Buffers:
-        off_strength: Each concept's strength when "off".
-    """
-
-    off_strength: Tensor
-
-    def __init__(self, config: CBLLMCausalLMConfig) -> None:
-        super().__init__(config)
-        assert config.eraser_rank is not None
-        self.output_size = width = len(self.state_mean)
-        self.up = nn.Linear(config.num_concepts, width)
-        self.low_rank_in = nn.Linear(width, config.low_rank_size, bias=False)
-        self.low_rank_out = nn.Linear(config.low_rank_size, width, bias=False)
-        self.eraser = Eraser(width, config.eraser_rank)
-        self.register_buffer("off_strength", torch.empty(config.num_concepts))
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        init.normal_(self.low_rank_in.weight, std=1 / STANDARD_NORM)
-        init.normal_(self.detector.weight, std=0.02)
-        init.constant_(self.strength, DEFAULT_STRENGTH)
-        init.constant_(self.off_strength, DEFAULT_STRENGTH)
-        for tensor in (*self.up.parameters(), self.low_rank_out.weight, *self.eraser.buffers(), self.detector.bias):
-            init.zeros_(tensor)
-
-    def switches(self) -> tuple[Tensor, Tensor]:
-        on = torch.stack([self.strength, 1 - self.strength])
-        return on, torch.stack([torch.zeros_like(self.kept), -self.off_strength])
-
-    def with_low_rank(self, states: Tensor, standardized: Tensor | None = None) -> Tensor:
-        """The eraser's input."""
-        narrow = self.low_rank_in(self.standardize(states) if standardized is None else standardized)
-        return torch.addcmul(states, self.state_std, self.low_rank_out(narrow))
-
-    def unsupervised(self, states: Tensor, standardized: Tensor | None = None) -> Tensor:
-        return self.eraser(self.with_low_rank(states, standardized))
-
-    def detector_input(self, states: Tensor) -> Tensor:
-        return self.standardize(self.unsupervised(states))
-
-    def join(self, concepts: Tensor, unsupervised: Tensor) -> Tensor:
-        return torch.addcmul(unsupervised, self.state_std, self.up(concepts))
-
-    def token_weights(self, head_weight: Tensor) -> Tensor:
-        return head_weight.detach().to(self.state_mean) @ (self.state_std[:, None] * self.up.weight)
-
-
-class PublishedLanguageBottleneck(LanguageBottleneck):
-    """`h -> [ReLU(concept layer), linear(h)]`, side by side for a new head, as in the CB-LLM paper."""
-
-    def __init__(self, config: CBLLMCausalLMConfig) -> None:
-        super().__init__(config)
-        width = len(self.state_mean)
-        self.output_size = config.num_concepts + width
-        self.unsupervised_layer = nn.Linear(width, width, bias=False)
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        init.normal_(self.unsupervised_layer.weight, std=1 / STANDARD_NORM)
-        init.normal_(self.detector.weight, std=0.02)
-        init.zeros_(self.detector.bias)
-        init.constant_(self.strength, PUBLISHED_STRENGTH)
-
-    def switches(self) -> tuple[Tensor, Tensor]:
-        on, off = super().switches()
-        return on * self.strength, off
-
-    def activate(self, logits: Tensor) -> Tensor:
-        return F.relu(logits) * self.kept
-
-    def unsupervised(self, states: Tensor, standardized: Tensor | None = None) -> Tensor:
-        return self.unsupervised_layer(self.standardize(states) if standardized is None else standardized)
-
-    def join(self, concepts: Tensor, unsupervised: Tensor) -> Tensor:
-        return torch.cat([concepts, unsupervised], dim=-1)
-
-    def token_weights(self, head_weight: Tensor) -> Tensor:
-        return head_weight[:, : len(self.kept)].to(self.state_mean)
-
-
-def language_bottleneck(config: CBLLMCausalLMConfig) -> LanguageBottleneck:
-    return (PublishedLanguageBottleneck if config.recipe == "published" else CausalLMBottleneck)(config)
 
 
 @dataclass
@@ -350,14 +143,28 @@ class CBLLMModel(CBLLMPreTrainedModel):
 
     config: CBLLMCausalLMConfig
     logits_in_float32 = False
-    _no_split_modules = ["CausalLMBottleneck", "PublishedLanguageBottleneck"]
+    _no_split_modules = [each.__name__ for each in BOTTLENECKS.values()]
 
     def __init__(self, config: CBLLMCausalLMConfig) -> None:
         super().__init__(config)
         self.backbone = without_pooler(AutoModel.from_config(config.text_config))
-        self.cb_bottleneck = language_bottleneck(config)
+        self.cb_bottleneck = BOTTLENECKS[config.recipe](config)
         self._passed_on = backbone_keywords(self.backbone) | {"shift_labels", "ignore_index"}
         self.post_init()
+
+    def _rule(self, intervene: Intervention | None, batch_size: int) -> Tensor | None:
+        rule = super()._rule(intervene, batch_size)
+        is_checked = isinstance(intervene, Tensor) and intervene.ndim == 3
+        if rule is not None and not (is_checked or self.training or torch.compiler.is_compiling()):
+            is_set = ((rule[:, 0] != 0) | (rule[:, 1] != 1)).any(0)
+            # A concept that is turned on sets its rivals to 0, and is the one to name.
+            by_size = rule[:, 0].abs().amax(0).argsort(descending=True, stable=True)
+            if idle := by_size[(is_set & self.bottleneck.untrained())[by_size]].tolist():
+                raise ValueError(
+                    f"The concept {self.config.concept_names[idle[0]]!r} was never trained, so it cannot steer. "
+                    "Train it on labeled texts, or from its description with `train(None, out, task='generate', ...)`."
+                )
+        return rule
 
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     @can_return_tuple
@@ -421,7 +228,7 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
     architecture = "CBLLMForCausalLM"
     task_auto_class = "AutoModelForCausalLM"
     logits_in_float32 = False
-    _no_split_modules = ["CausalLMBottleneck", "PublishedLanguageBottleneck"]
+    _no_split_modules = [each.__name__ for each in BOTTLENECKS.values()]
 
     def __init__(self, config: CBLLMCausalLMConfig) -> None:
         super().__init__(config)
@@ -432,6 +239,51 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
         path = next(name for name, module in self.named_modules() if module is embeddings)
         self._tied_weights_keys = {"lm_head.weight": f"{path}.weight"}
         self.post_init()
+
+    @classmethod
+    def load_weights(cls, source: Any, *args: Any, backbone: Any = None, **kwargs: Any) -> tuple[Self, dict[str, Any]]:
+        """A save without its frozen backbone is put on the stock model, which gets the loader's settings."""
+        config, hub_kwargs = kwargs.get("config"), hub_keywords(kwargs)
+        if not isinstance(config, PreTrainedConfig):
+            config = cls.config_class.from_pretrained(config or source, **hub_kwargs)
+        if config.backbone_saved_at is None:
+            if backbone is not None:
+                raise ValueError(f"{source} holds its own backbone, so `backbone` does not apply.")
+            return super().load_weights(source, *args, **kwargs)
+        if (kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path"):
+            raise ValueError("To put an adapter on a frozen backbone, load it with `PeftModel.from_pretrained`.")
+        if (file := find_file(source, SAFE_WEIGHTS_NAME, hub_kwargs)) is None:
+            raise FileNotFoundError(f"{source} has no {SAFE_WEIGHTS_NAME}.")
+        place = os.fspath(backbone or config.backbone_saved_at)
+        if backbone is None and place.startswith("."):
+            place = os.path.normpath(os.path.join(os.path.realpath(os.path.dirname(file)), place))
+            if not os.path.isdir(place):
+                raise FileNotFoundError(
+                    f"The backbone of {source} is not at {place}. Move the two together, or load the model with "
+                    "`backbone=` and save it again."
+                )
+        settings = {name: value for name, value in kwargs.items() if name not in OWN_KEYWORDS and name[0] != "_"}
+        stock, info = AutoModelForCausalLM.from_pretrained(place, **settings | {"trust_remote_code": False})
+
+        fields = {name: getattr(config, name) for name in (*config.own_fields(), "tie_word_embeddings")}
+        name = os.path.abspath(place) if os.path.isdir(place) else place
+        model = cls.around(stock, text_part(stock), fields | {"backbone_name": name, "backbone_saved_at": None})
+        model.lm_head = stock.get_output_embeddings()
+        model.name_or_path = model.config.name_or_path = os.fspath(source)
+        model.freeze_backbone()
+        model.generation_config = GenerationConfig.from_pretrained(source, **hub_kwargs)
+        saved = {key.removeprefix(BOTTLENECK_PREFIX): tensor for key, tensor in load_file(file).items()}
+        try:
+            model.bottleneck.load_state_dict(saved)
+        except RuntimeError as error:
+            raise ValueError(f"The checkpoint {str(source)!r} does not fit its config: {error}") from error
+        return model, info
+
+    def _rule(self, intervene: Intervention | None, batch_size: int) -> Tensor | None:
+        return self.model._rule(intervene, batch_size)
+
+    def freeze_backbone(self) -> None:
+        self.requires_grad_(False).bottleneck.requires_grad_()
 
     def set_processing_class(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
         """Carry a copy of `tokenizer`, which pads on the left and opens each text with a start token."""

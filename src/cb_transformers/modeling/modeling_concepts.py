@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Iterable
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,15 @@ from .checkpoints import (
 from .configuration_concepts import CBLLMConfig, ConceptConfig, concept_index
 
 PUSH_KEYWORDS = {"commit_message", "commit_description", "create_pr", "private", "revision", "tags", "token"}
+# PEFT and the Trainer read these on the outermost model.
+LOADER_STATE = (
+    "hf_device_map",
+    "hf_quantizer",
+    "is_loaded_in_4bit",
+    "is_loaded_in_8bit",
+    "is_quantized",
+    "quantization_method",
+)
 
 
 def named_parameters(function: Callable[..., Any]) -> frozenset[str]:
@@ -188,12 +197,35 @@ class ConceptTaskModel(ConceptPreTrainedModel):
         wants_info = kwargs.pop("output_loading_info", False)
         kwargs |= {"output_loading_info": True, "use_safetensors": True, "ignore_mismatched_sizes": True}
         with naming_damage(source):
-            model, info = super().from_pretrained(source, *args, **kwargs)
+            model, info = cls.load_weights(source, *args, **kwargs)
         keep_in_memory(model.bottleneck)
         keep_unpacked(model)
         check_tensors(model, info, source)
         model.processing_class = model.find_processor(source, hub_keywords(kwargs))
         return (model, info) if wants_info else model
+
+    @classmethod
+    def load_weights(cls, source: Any, *args: Any, **kwargs: Any) -> tuple[Self, dict[str, Any]]:
+        return super().from_pretrained(source, *args, **kwargs)
+
+    @classmethod
+    def around(cls, stock: PreTrainedModel, backbone: PreTrainedModel, fields: dict[str, Any]) -> Self:
+        """A new bottleneck on `backbone`, the text or vision model of `stock`. `fields` are the config's."""
+        key = cls.config_class.backbone_key
+        config = cls.config_class(**{key: backbone.config}, **fields)
+        # Build without memory, and so that no initialization can touch the pretrained weights.
+        with torch.device("meta"):
+            model = cls(config)
+        model.base_model.backbone, config.dtype = backbone, backbone.dtype
+        setattr(config, key, backbone.config)
+        devices = [parameter.device for parameter in backbone.parameters() if not parameter.is_meta]
+        model.bottleneck.to_empty(device=devices[-1] if devices else "cpu").float().reset_parameters()
+        for name in LOADER_STATE:
+            if hasattr(stock, name):
+                setattr(model, name, getattr(stock, name))
+        if hasattr(stock.config, "quantization_config"):
+            config.quantization_config = stock.config.quantization_config
+        return model.train(stock.training)
 
     def save_pretrained(self, save_directory: str | os.PathLike, is_main_process: bool = True, **kwargs: Any) -> None:
         """Write the weights, the config, the code, and the tokenizer or image processor.
@@ -284,6 +316,12 @@ def watch_supervision(model: ConceptPreTrainedModel, readings: Tensor, concept_t
     if concept_term is not None:
         concept_term.register_hook(lambda gradient: gradients.append(gradient is not None))
     readings.register_hook(record)
+
+
+def text_part(stock: PreTrainedModel) -> PreTrainedModel:
+    """What turns tokens into states, without a task head or another modality."""
+    backbone = stock.base_model
+    return backbone if backbone.config.get_text_config() is backbone.config else backbone.get_decoder()
 
 
 def without_pooler(backbone: PreTrainedModel) -> PreTrainedModel:

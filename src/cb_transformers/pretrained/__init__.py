@@ -4,8 +4,10 @@ Each extends its namesake in `modeling` with what a saved model can do without: 
 """
 
 import copy
+import os
 from collections.abc import Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch.nn.functional as F
@@ -25,9 +27,9 @@ from transformers import (
 from ..concepts import ConceptSet, ConceptsLike
 from ..modeling import modeling_cbllm_causal_lm, modeling_cbllm_classifier, modeling_viral
 from ..modeling.bottleneck import Intervention
-from ..modeling.checkpoints import find_tokenizer
+from ..modeling.checkpoints import find_tokenizer, hub_keywords
 from ..modeling.configuration_concepts import ClassifierConfig
-from ..modeling.modeling_cbllm_causal_lm import CBLLMCausalLMConfig
+from ..modeling.modeling_cbllm_causal_lm import BOTTLENECK_PREFIX, CBLLMCausalLMConfig
 from ..modeling.modeling_cbllm_classifier import (
     CBLLMSequenceClassificationConfig,
     ClassifierBottleneck,
@@ -50,10 +52,11 @@ from .backbones import (
     vision_tower,
 )
 from .batching import SteeredPrompt, sized_for_a_cpu, with_steering
+from .frozen import backbone_elsewhere, check_backbone
 from .sharing import ConceptModel
 from .stopping import generate_until
 
-DEFAULT_CONTEXT_SIZE = 64
+CONTEXT_SIZES = {"default": 64, "frozen": 32}
 
 
 class ConceptClassifier(ConceptModel):
@@ -229,9 +232,10 @@ class CBLLMForCausalLM(ConceptModel, modeling_cbllm_causal_lm.CBLLMForCausalLM):
             "lm_head_bias": head.bias is not None,
             "tie_word_embeddings": head.weight is decoder.get_input_embeddings().weight,
         }
-        is_published = config_kwargs.get("recipe", "default") != "default"
-        config_kwargs.setdefault("context_size", 0 if is_published else DEFAULT_CONTEXT_SIZE)
-        model = build_around(cls, stock, decoder, config_kwargs | {"recipe": "default"})
+        recipe = config_kwargs.get("recipe", "default")
+        config_kwargs = {"context_size": CONTEXT_SIZES.get(recipe, 0), "exclusive": recipe != "frozen"} | config_kwargs
+        is_published = recipe == "published"
+        model = build_around(cls, stock, decoder, config_kwargs | {"recipe": "default" if is_published else recipe})
         model.lm_head = head
         model.generation_config = copy.deepcopy(stock.generation_config)
         check_same_predictions(model, stock)
@@ -241,10 +245,28 @@ class CBLLMForCausalLM(ConceptModel, modeling_cbllm_causal_lm.CBLLMForCausalLM):
             )
             model.lm_head = nn.Linear(model.bottleneck.output_size, head.out_features).to(head.weight)
             model.generation_config = copy.deepcopy(stock.generation_config)
+        if recipe == "frozen":
+            model.freeze_backbone()
         if processing_class is None:
             processing_class = find_tokenizer(stock.name_or_path, stock.config, loader_kwargs)
         model.set_processing_class(processing_class)
         return model
+
+    @classmethod
+    def load_weights(cls, source: Any, *args: Any, **kwargs: Any) -> tuple[Self, dict[str, Any]]:
+        model, info = super().load_weights(source, *args, **kwargs)
+        if model.config.recipe == "frozen" and model.config.base_checksum:
+            check_backbone(model, source, hub_keywords(kwargs))
+        return model, info
+
+    def write_own_weights(self, folder: Path, destination: str | os.PathLike | None, **kwargs: Any) -> None:
+        """Without a frozen backbone that is saved elsewhere."""
+        if self.config.recipe != "frozen" or not (fields := backbone_elsewhere(self, destination)):
+            return super().write_own_weights(folder, destination, **kwargs)
+        alone = copy.copy(self)
+        alone.config, alone.hf_quantizer = copy.deepcopy(self.config), None
+        alone.config.update(fields)
+        alone.write_weights(folder, state_dict=self.bottleneck.state_dict(prefix=BOTTLENECK_PREFIX), **kwargs)
 
     def generate(
         self,
@@ -299,6 +321,10 @@ class CBLLMForCausalLM(ConceptModel, modeling_cbllm_causal_lm.CBLLMForCausalLM):
         if self.device.type == "cpu":
             config = sized_for_a_cpu(config or ContinuousBatchingConfig(), workload_hints)
         return with_steering(super().init_continuous_batching(generation_config, config, workload_hints))
+
+    def card_concept(self) -> str | None:
+        steers = self.bottleneck.kept * ~self.bottleneck.untrained()
+        return self.config.concept_names[int(steers.argmax())] if steers.any() else None
 
     def card_snippet(self, example: str, concept: str) -> str:
         prompt = f'tokenizer({example}, return_tensors="pt")'

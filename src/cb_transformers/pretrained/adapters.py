@@ -161,23 +161,25 @@ def weight_files(source: Any, hub_kwargs: dict[str, Any]) -> dict[str, str]:
     return found | {SAFE_WEIGHTS_INDEX_NAME: index}
 
 
+def file_tensors(files: dict[str, str]) -> Iterator[Tensor]:
+    """The weights in `weight_files`, but for the bottleneck."""
+    for name in files.keys() - {SAFE_WEIGHTS_INDEX_NAME}:
+        with safe_open(files[name], "pt") as file:
+            yield from (file.get_tensor(key) for key in file.keys() if "cb_bottleneck" not in key)  # noqa: SIM118
+
+
 def files_checksum(files: dict[str, str]) -> str:
-    """Of the weights in `weight_files`, but for the bottleneck."""
+    return _checksum(file_tensors(files))
 
-    def tensors() -> Iterator[Tensor]:
-        for name in files.keys() - {SAFE_WEIGHTS_INDEX_NAME}:
-            with safe_open(files[name], "pt") as file:
-                yield from (file.get_tensor(key) for key in file.keys() if "cb_bottleneck" not in key)  # noqa: SIM118
 
-    return _checksum(tensors())
+def tensor_sums(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Its shape, and sums of its bits, which are exact on any device and need no copy to the host."""
+    whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # under FSDP
+    chunks = (chunk.float().view(torch.int32).sum() for chunk in whole.flatten().split(SUMMED_AT_ONCE))
+    return tuple(whole.shape), tuple(torch.stack(list(chunks)).tolist())
 
 
 def _checksum(tensors: Iterable[Tensor]) -> str:
-    """From sums of the bits, which are exact on any device and need no copy to the host. Names, order and a wider
-    number format do not count, since PEFT changes those."""
-    sums = []
-    for tensor in tensors:
-        whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # under FSDP
-        chunks = (chunk.float().view(torch.int32).sum() for chunk in whole.flatten().split(SUMMED_AT_ONCE))
-        sums.append((tuple(whole.shape), torch.stack(list(chunks)).tolist()))
+    """Names, order and a wider number format do not count, since PEFT changes those."""
+    sums = [(shape, list(chunks)) for shape, chunks in map(tensor_sums, tensors)]
     return hashlib.sha256(repr(sorted(sums)).encode()).hexdigest()[:16]

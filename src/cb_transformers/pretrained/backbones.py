@@ -11,13 +11,20 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import logging
 
 from ..concepts import ConceptSet
 from ..modeling.checkpoints import HUB_KEYWORDS, keep_unpacked, require_quantization_extra
 from ..modeling.configuration_concepts import ClassifierConfig, folder_digest
-from ..modeling.modeling_concepts import ConceptTaskModel, named_parameters, refuse_unknown, without_pooler
+from ..modeling.modeling_concepts import ConceptTaskModel, named_parameters, refuse_unknown, text_part, without_pooler
 from .adapters import BASE
 
 logger = logging.get_logger(f"transformers.{__name__}")
@@ -33,17 +40,11 @@ LOADER_KEYWORDS = named_parameters(PreTrainedModel.from_pretrained) | {
     *("use_kernels", "kernel_config", "allow_all_kernels"),
 }
 
-# PEFT and the Trainer read these on the outermost model.
-LOADER_STATE = (
-    "hf_device_map",
-    "hf_quantizer",
-    "is_loaded_in_4bit",
-    "is_loaded_in_8bit",
-    "is_quantized",
-    "quantization_method",
-)
 # What `from_backbone` reads off the backbone.
-DERIVED_FIELDS = {"state_size", "lm_head_bias", "tie_word_embeddings", "has_projection", "base_checksum"}
+DERIVED_FIELDS = {
+    *("state_size", "lm_head_bias", "tie_word_embeddings", "has_projection"),
+    *("base_checksum", "backbone_saved_at"),
+}
 DEFAULT_RECIPE_FIELDS = {"eraser_rank", "low_rank_size", "concepts_per_image", "concept_spread", "embedding_noise"}
 
 BackboneLike: TypeAlias = str | os.PathLike | PreTrainedModel
@@ -106,9 +107,7 @@ def _check_config(config: PreTrainedConfig) -> None:
 
 def text_model(stock: PreTrainedModel) -> PreTrainedModel:
     """The part of `stock` that turns tokens into states: no task head, pooler or other modality."""
-    backbone = stock.base_model
-    if backbone.config.get_text_config() is not backbone.config:
-        backbone = backbone.get_decoder()
+    backbone = text_part(stock)
     if (
         getattr(backbone, "main_input_name", None) != "input_ids"
         or backbone.config.get_text_config() is not backbone.config
@@ -225,8 +224,9 @@ def split_keywords(
     ours = cls.config_class.own_fields() - DERIVED_FIELDS
     if issubclass(cls.config_class, ClassifierConfig):
         ours.add("problem_type")
-    if kwargs.get("recipe") == "published" and (unused := sorted(kwargs.keys() & ours & DEFAULT_RECIPE_FIELDS)):
-        raise TypeError(f"The published recipe has no use for {unused}.")
+    recipe = kwargs.get("recipe", "default")
+    if recipe != "default" and (unused := sorted(kwargs.keys() & ours & DEFAULT_RECIPE_FIELDS)):
+        raise TypeError(f"The {recipe} recipe has no use for {unused}.")
     config_kwargs = config_fields(concepts) | {key: value for key, value in kwargs.items() if key in ours}
     return config_kwargs, {key: value for key, value in kwargs.items() if key not in ours}
 
@@ -235,35 +235,19 @@ def build_around(
     cls: type[Model], stock: PreTrainedModel, backbone: PreTrainedModel, config_kwargs: dict[str, Any]
 ) -> Model:
     """Build a model around `backbone`, the text or vision model of `stock`."""
-    key = cls.config_class.backbone_key
     name = os.path.abspath(stock.name_or_path) if os.path.isdir(stock.name_or_path) else stock.name_or_path
-    config_kwargs = {"backbone_name": name or None} | config_kwargs
-    attention = backbone.config._attn_implementation  # which has no public name
-    config = cls.config_class(**{key: backbone.config}, attn_implementation=attention, **config_kwargs)
-    # Build as a reload will, but without memory, and so that no initialization can touch the pretrained weights.
     try:
-        with torch.device("meta"):
-            model = cls(config)
+        with torch.device("meta"):  # as a reload will
+            rebuilt = AutoModel.from_config(copy.deepcopy(backbone.config))
     except ValueError as error:
         raise UnsupportedBackboneError(stock.config, "`AutoModel` cannot rebuild it from its config") from error
-    rebuilt = model.base_model.backbone
-    if type(rebuilt) is not type(backbone) or not rebuilt.state_dict().keys() <= backbone.state_dict().keys():
+    needed = without_pooler(rebuilt).state_dict().keys()
+    if type(rebuilt) is not type(backbone) or not needed <= backbone.state_dict().keys():
         raise UnsupportedBackboneError(stock.config, "`AutoModel` rebuilds another model from its config")
-
-    model.base_model.backbone, config.dtype = backbone, backbone.dtype
-    setattr(config, key, backbone.config)
-    model.bottleneck.to_empty(device=_output_device(backbone)).float().reset_parameters()
-    for name in LOADER_STATE:
-        if hasattr(stock, name):
-            setattr(model, name, getattr(stock, name))
-    if hasattr(stock.config, "quantization_config"):
-        config.quantization_config = stock.config.quantization_config
-    return model.train(stock.training)
-
-
-def _output_device(backbone: PreTrainedModel) -> torch.device:
-    devices = [parameter.device for parameter in backbone.parameters() if not parameter.is_meta]
-    return devices[-1] if devices else torch.device("cpu")
+    attention = backbone.config._attn_implementation  # which has no public name
+    return cls.around(
+        stock, backbone, {"backbone_name": name or None, "attn_implementation": attention} | config_kwargs
+    )
 
 
 def backbone_name(model: ConceptTaskModel) -> str | None:

@@ -42,14 +42,13 @@ def model_card(model: Any, name: str | None, examples: Sequence[str] = (), tags:
     measured, by_source = model.current_figures() or {}, defaultdict(list)
     for figure_name, figure in measured.get("figures", {}).items():
         by_source[figure.get("source", measured["source"])].append((figure_name.replace("_", " "), figure))
-    concept = next(each for each in config.concept_names if each not in removed)
     card = ModelCard.from_template(
         data,
         template_path=str(Path(__file__).with_name("card.md")),
         model=model,
         config=config,
         location=ascii(name or "."),
-        use=model.card_snippet(ascii(examples[0] if examples else "Put your text here."), ascii(concept)),
+        use=model.card_snippet(ascii(examples[0] if examples else "Put your text here."), ascii(model.card_concept())),
         examples=examples,
         concepts=config.concepts[:MOST_CONCEPTS],
         removed=removed,

@@ -26,6 +26,10 @@ class ConceptModel(ConceptTaskModel):
     card_limits: tuple[str, ...]
     origin: Origin | None = None
 
+    def card_concept(self) -> str | None:
+        """The one that the snippet sets."""
+        return self.config.concept_names[int(self.bottleneck.kept.argmax())]
+
     def card_snippet(self, example: str, concept: str) -> str:
         """The lines that use `model`, given a text and a concept's name as Python literals."""
         raise NotImplementedError
@@ -151,7 +155,7 @@ class ConceptModel(ConceptTaskModel):
                 "This model has PEFT layers inside it, and a plain save of them would not load. "
                 "Use `trainer.save_model()`, or call `merge_and_unload()` on the PEFT model and save the result."
             )
-        self.write_weights(folder, **kwargs)
+        self.write_own_weights(folder, None if repo_id else destination, **kwargs)
         if self._hf_peft_config_loaded:
             if (origin := saved_base(self)) is None:
                 raise ValueError(
@@ -160,6 +164,10 @@ class ConceptModel(ConceptTaskModel):
                 )
             write_base(self, origin, folder, destination, repo_id)
         self.write_companions(folder, repo_id, card_examples, tags)
+
+    def write_own_weights(self, folder: Path, destination: str | os.PathLike | None, **kwargs: Any) -> None:
+        """`destination` is None unless the files stay on this machine."""
+        self.write_weights(folder, **kwargs)
 
     def write_companions(
         self, folder: Path, repo_id: str | None = None, card_examples: Sequence[str] = (), tags: Sequence[str] = ()

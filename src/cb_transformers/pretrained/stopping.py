@@ -21,11 +21,13 @@ def stop_limits(model: Any, stop_on: Mapping[str, float]) -> Tensor:
     if not isinstance(stop_on, Mapping):
         raise TypeError(f"`stop_on` must be a mapping from a concept's name to a reading, got {stop_on!r}.")
     limits = torch.full((model.config.num_concepts,), math.inf)
-    highest = 1 if model.config.recipe == "default" else 1e30
+    highest = 1e30 if model.config.recipe == "published" else 1
     for name, limit in stop_on.items():
         index = concept_index(name, model.config.concept_names)
         if name in model.removed_concepts:
             raise ValueError(f"The concept {name!r} was removed, so it is never read, and would stop nothing.")
+        if model.config.recipe == "frozen" and model.bottleneck.untrained()[index]:
+            raise ValueError(f"The concept {name!r} was never trained, so it is never read, and would stop nothing.")
         if not isinstance(limit, Real) or not 0 <= float(limit) < highest:
             raise ValueError(f"In `stop_on`, the value for {name!r} must be at least 0 and below {highest:g}.")
         limits[index] = float(limit)

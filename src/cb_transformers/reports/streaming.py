@@ -10,16 +10,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
+from transformers import PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList, set_seed
 
 from ..data.chats import as_messages, encode_prompt, template_keywords
 from ..data.tokens import opening_tokens, plain_tokens, token_limit
 from ..modeling.bottleneck import Intervention
 from ..pretrained import CBLLMForCausalLM
+from ..text import printable
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
 DEFAULT_NEW_TOKENS = 64
+SAMPLED_CONCEPTS, SAMPLED_TOKENS = 20, 24
 # Each of these settles several tokens at once, or takes some back.
 NOT_ONE_AT_A_TIME = ("num_beams", "num_return_sequences", "assistant_model", "prompt_lookup_num_tokens")
 
@@ -64,6 +66,16 @@ def stream_steps(
         model.encode_intervention(intervene)  # refuses a bad one now, and not in the loop
     readings = _read_tokens(model, ids, generate_kwargs | {"intervene": intervene})
     return _steps(readings, tokenizer, ids, model.config.concept_names)
+
+
+def steered_samples(model: CBLLMForCausalLM, seed: int) -> Iterator[str]:
+    """Lines with a sample for each of the first concepts."""
+    set_seed(seed)
+    prompt, bottleneck = "Tell me something." if model.config.trained_on_chats else "", model.bottleneck
+    for index in ((bottleneck.kept > 0) & ~bottleneck.untrained()).nonzero()[:SAMPLED_CONCEPTS, 0].tolist():
+        name, settings = model.config.concept_names[index], {"do_sample": True, "max_new_tokens": SAMPLED_TOKENS}
+        text = "".join(step.text for step in stream_steps(model, model.processing_class, prompt, name, settings))
+        yield f"\n{printable(name)} (strength {bottleneck.strength[index]:g})\n  {printable(text.strip())}"
 
 
 def prompt_tokens(

@@ -5,7 +5,6 @@ from typing import Any
 from peft import PeftModel
 from transformers import PreTrainedModel
 
-from ..data.sources import Source
 from .base import Setup, Task
 from .generation import GenerationTask
 from .image_classification import ImageClassificationTask
@@ -44,9 +43,9 @@ def task_of(model: Any, caller: str, processing_class: Any = None) -> Task:
     return task(model, processing_class)
 
 
-def setup_for(source: Source, options: TrainOptions) -> Setup:
+def setup_for(source: Any, options: TrainOptions) -> Setup:
     """That of the task named in `options` which takes the rows of `source`."""
-    if not (setups := [task.setup_class for task in TASKS if task.name == options.task]):
+    if not (setups := [task.choose_setup(source, options) for task in TASKS if task.name == options.task]):
         raise ValueError(f"`task` must be one of {sorted({task.name for task in TASKS})}, got {options.task!r}.")
     stored = setups[0].read(source, options)
     return next(setup for setup in setups if setup.takes(stored))(source, stored, options)

@@ -8,7 +8,8 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import fields
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -71,6 +72,13 @@ class UnreadInputsError(ValueError):
     """Raised after the last prediction, if some inputs could not be read."""
 
 
+class Fitted(NamedTuple):
+    """A model that needed no trainer, and the lines with which `train` ends."""
+
+    model: ConceptModel
+    summary: list[str]
+
+
 class Setup(ABC):
     """The steps of `train` around the trainer, in the order in which they stand here."""
 
@@ -90,7 +98,7 @@ class Setup(ABC):
     def takes(cls, rows: Table | Dataset) -> bool:
         return True
 
-    def __init__(self, source: Source, stored: Table | Dataset, options: TrainOptions) -> None:
+    def __init__(self, source: Any, stored: Table | Dataset, options: TrainOptions) -> None:
         self.source, self.options, self.device = source, options, choose_device(options.device)
         known = {*(each.name for each in fields(TableFormat)), *COMMON_OPTIONS, *self.own_options}
         unused = {name: value for name, value in options.given().items() if name not in known}
@@ -130,6 +138,10 @@ class Setup(ABC):
 
     def propose(self, rows: Dataset, on_first_list: FirstList | None = None) -> ConceptSet:
         raise ValueError("This task proposes no concepts. List them as `concepts`.")
+
+    def fit(self, rows: Dataset, validation: Dataset | None, concepts: ConceptSet, out: Path) -> Fitted | None:
+        """In the place of all the steps below, if no trainer is needed. It may leave files for the user in `out`."""
+        return None
 
     def trained_already(self, concepts: ConceptSet) -> ConceptModel | None:
         """A model that reads these concepts, and so needs only `revise`."""
@@ -298,6 +310,14 @@ class Task(ABC):
     def serves(cls, config: Any) -> bool:
         """Of the tasks that serve a config, the last to be registered gets the model."""
         return config.model_type == cls.model_class.config_class.model_type
+
+    @classmethod
+    def choose_setup(cls, source: Source | None, options: TrainOptions) -> type[Setup]:
+        if source is None:
+            raise ValueError("Give DATA to learn from. Only `task='generate'` can do with descriptions alone.")
+        if options.recipe == "frozen":
+            raise ValueError("Only `task='generate'` has the frozen recipe.")
+        return cls.setup_class
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:

@@ -3,32 +3,27 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import LoraConfig
 from torch import Tensor
-from transformers import TextGenerationPipeline, set_seed
-from transformers.utils import logging
+from transformers import TextGenerationPipeline
 
-from ..concepts import ConceptSet
 from ..data.batches import Batches
 from ..data.chats import chat_columns, end_of_turn, read_conversations, template_keywords
-from ..data.columns import label_names, read_column, read_texts
+from ..data.columns import read_texts
 from ..data.labeled import language_data
 from ..data.language_rows import language_rows, with_named_concepts
 from ..data.rows import covering_sample, require_all, with_array
 from ..data.sources import Source, read_table
-from ..data.table import Table, TableFormat, refuse_options
-from ..data.tokens import choose_max_length, choose_tokenizer
+from ..data.table import TableFormat
+from ..data.tokens import choose_max_length
 from ..fitting.calibration import calibrate
 from ..fitting.eraser import blend_in_discriminant, fit_eraser, fit_standardization
 from ..fitting.sampling import Prompts
 from ..fitting.statistics import Moments
-from ..labeling.languages import ENGLISH, models_for
-from ..labeling.scoring import DEFAULT_BUDGET, score_concepts, scored_texts
+from ..labeling.scoring import scored_texts
 from ..modeling.bottleneck import Intervention, rule_from_values
 from ..modeling.losses import known_targets
 from ..modeling.pipelines import InterveningPipeline
@@ -46,75 +41,15 @@ from ..reports.audit_language import (
 from ..reports.audit_steering import STEERING_FIGURES, audit_steering
 from ..reports.overview import Overview, overview
 from ..reports.pages import Explanations
-from ..reports.streaming import Step, stream_steps
+from ..reports.streaming import Step, steered_samples, stream_steps
 from ..reports.tokens import explain_generated, top_tokens
-from ..text import printable
 from .arguments import CBTrainingArguments
-from .base import BOTTLENECK, NONE_HELD_OUT, OWN_LABELS, FirstList, Setup, Task, epochs_for
+from .base import BOTTLENECK, NONE_HELD_OUT, OWN_LABELS, Setup, Task, epochs_for
+from .described import DescribedSetup
+from .frozen import FrozenSetup
+from .language_setup import LanguageSetup
 from .options import TrainOptions
-from .text import TEXT_ARGUMENTS, TEXT_OPTIONS, TextRecipe, choose_scorer
-
-logger = logging.get_logger(f"transformers.{__name__}")
-
-
-DEFAULT_LANGUAGE_BACKBONE = "HuggingFaceTB/SmolLM2-135M"
-DEFAULT_CHAT_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLED_CONCEPTS, SAMPLED_TOKENS = 20, 24
-
-
-class LanguageSetup(Setup):
-    own_options = TEXT_OPTIONS
-    reason = "the task is to generate"
-    peft_config = LoraConfig(r=16, lora_alpha=32)
-
-    @classmethod
-    def read(cls, source: Source, options: TrainOptions, splits: Sequence[str] = ()) -> Table:
-        needs = options.needs(labeled=options.concepts is None or options.label_column is not None)
-        return read_table(source, options, needs, splits or options.splits(["train"]))
-
-    def parse(self, stored: Any) -> Dataset:
-        rows = language_data(stored, self.options, concepts=self.listed.names if self.listed else None)
-        self.is_labeled = "label" in rows.column_names
-        if self.is_labeled:
-            refuse_options(
-                self.options.given("writer", "scorer", "endpoint", "budget"), "the labels name the concepts"
-            )
-        return rows
-
-    def read_validation(self, source: Source, splits: Sequence[str]) -> Dataset:
-        table, concepts = self.read(source, self.options, splits), self.listed or self.propose(self.rows)
-        return language_data(table, self.options, concepts=concepts.names, labels_are_complete=self.is_labeled)
-
-    def check(self, rows: Dataset) -> None:
-        if not self.is_labeled:
-            choose_scorer(self.options, self.device, ENGLISH)
-            tokenizer = choose_tokenizer(model := self.build(self.listed or self.propose(rows)), None)
-            length = choose_max_length(model, tokenizer, self.options.max_length)
-            language_rows(rows.select([0]), tokenizer, "text", length, split=True)
-
-    def propose(self, rows: Dataset, on_first_list: FirstList | None = None) -> ConceptSet:
-        return ConceptSet(label_names(self.rows, "label"))
-
-    def label(self, rows: Dataset, validation: Dataset | None, concepts: ConceptSet) -> tuple[Dataset, Dataset | None]:
-        logger.info(f"Each row has {'one' if self._is_exclusive(concepts) else 'any'} of {len(concepts)} concepts.")
-        if self.is_labeled:
-            return rows, validation
-        options, models = self.options, models_for(scored_texts(rows, "text"), concepts.descriptions)
-        scorer = choose_scorer(options, self.device, models)
-        score = partial(score_concepts, concepts=concepts, scorer=scorer, seed=options.seed)
-        if validation is not None:
-            validation = score(validation, budget=max(len(concepts), (options.budget or DEFAULT_BUDGET) // 4))
-        return score(rows, budget=options.budget), validation
-
-    def _is_exclusive(self, concepts: ConceptSet) -> bool:
-        return (
-            self.is_labeled and len(concepts) > 1 and all(len(each) == 1 for each in read_column(self.rows, "label"))
-        )
-
-    def build(self, concepts: ConceptSet) -> CBLLMForCausalLM:
-        default = DEFAULT_CHAT_BACKBONE if chat_columns(self.rows.column_names) else DEFAULT_LANGUAGE_BACKBONE
-        fields: dict[str, Any] = {"exclusive": self._is_exclusive(concepts), "recipe": self.options.recipe}
-        return CBLLMForCausalLM.from_backbone(self.options.backbone or default, concepts, **fields)
+from .text import TEXT_ARGUMENTS, TextRecipe
 
 
 class LanguageRecipe(TextRecipe):
@@ -270,6 +205,12 @@ class GenerationTask(Task):
     app_page = "generation"
     pipeline_class = ConceptTextGenerationPipeline
 
+    @classmethod
+    def choose_setup(cls, source: Source | None, options: TrainOptions) -> type[Setup]:
+        if source is None:
+            return DescribedSetup
+        return FrozenSetup if options.recipe == "frozen" else super().choose_setup(source, options)
+
     def load_rows(self, source: Source, form: TableFormat, splits: Sequence[str], attribute_labels: Any) -> Dataset:
         self.refuse({"attribute_labels": attribute_labels})
         table, config = read_table(source, form, form.needs(labeled=False), splits), self.model.config
@@ -334,15 +275,7 @@ class GenerationTask(Task):
             if measured
             else NONE_HELD_OUT
         )
-        set_seed(seed)
-        prompt = "Tell me something." if model.config.trained_on_chats else ""
-        for name, strength in zip(
-            model.config.concept_names[:SAMPLED_CONCEPTS], model.bottleneck.strength, strict=False
-        ):
-            text = "".join(
-                step.text for step in self.stream(prompt, name, {"do_sample": True, "max_new_tokens": SAMPLED_TOKENS})
-            )
-            yield f"\n{printable(name)} (strength {strength:g})\n  {printable(text.strip())}"
+        yield from steered_samples(model, seed)
 
 
 def _as_lists(value: Any) -> Any:

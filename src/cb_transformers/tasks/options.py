@@ -26,7 +26,10 @@ training_option = partial(option, group="Training")
 class ConceptOptions(TableFormat):
     """How to read labeled data, and propose concepts for it."""
 
-    writer: Any = concept_option("The chat model that writes concepts; by default a small local one.", type=str | None)
+    writer: Any = concept_option(
+        "The chat model that writes concepts: a small local one. Without DATA it writes examples: the backbone.",
+        type=str | None,
+    )
     scorer: Any = concept_option(
         "'entailment' (the default), 'cosine', 'chat' (the writer), or an entailment model.", type=str | None
     )
@@ -80,12 +83,15 @@ class TrainOptions(ConceptOptions):
         "A table of people's answers, with the columns text, concept and value.", type=str | None
     )
     start_from: Location | None = training_option(
-        "A trained text model to go on from. Only new or reworded concepts make it train again.", type=str | None
+        "A text classifier or a frozen language model to go on from. Only new or reworded concepts train.",
+        type=str | None,
     )
     concepts_per_image: int | None = image_option("The most concepts that are active: 10.", least=1)
     alignment_weight: float | None = image_option("The paper's lambda: 0.75.", least=0)
     gate_temperature: float | None = image_option("The paper's tau: 0.5.", least=1e-3)
-    recipe: Literal["default", "published"] = training_option("Ours, or the paper's.", "default")
+    recipe: Literal["default", "published", "frozen"] = training_option(
+        "Ours; the paper's; or for a language model, one that leaves the backbone as it is.", "default"
+    )
     epochs: int | None = training_option("3 for texts, 20 for images, 1 to generate; more on few rows.", least=1)
     learning_rate: float | None = training_option("A text backbone's: by default, one that suits its size.", least=0)
     max_length: int | None = training_option("The tokens read at once: 256.", least=2)

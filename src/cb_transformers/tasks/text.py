@@ -32,12 +32,13 @@ PEFT_FACTOR = 10
 def choose_writer(options: TrainOptions, device: torch.device) -> Chat:
     if options.concepts is not None and options.scorer != "chat":
         refuse_options(options.given("writer", "endpoint"), "the concepts are given, and `scorer` is not 'chat'")
+    return given_writer(options, device) or ChatModel(DEFAULT_WRITER, device=device)
+
+
+def given_writer(options: TrainOptions, device: torch.device) -> Chat | None:
     if options.endpoint is None:
-        return (
-            options.writer
-            if isinstance(options.writer, Chat)
-            else ChatModel(options.writer or DEFAULT_WRITER, device=device)
-        )
+        is_name = isinstance(options.writer, str | os.PathLike)
+        return ChatModel(options.writer, device=device) if is_name else options.writer
     if not isinstance(options.writer, str):
         raise ValueError("`endpoint` needs `writer`, the name of the model there.")
     return ChatEndpoint(options.endpoint, options.writer)
@@ -49,9 +50,10 @@ def choose_scorer(
     models: Models,
     strong: bool = False,
     max_length: int = DEFAULT_MAX_LENGTH,
+    writer: Chat | None = None,
 ) -> Scorer:
     """An entailment scorer reads as much of a text as the classifier will."""
-    name, writer = options.scorer, choose_writer(options, device)
+    name, writer = options.scorer, writer or choose_writer(options, device)
     if name == "chat":
         if options.writer in (None, DEFAULT_WRITER):
             raise ValueError("The default writer is too small to score concepts. Name a larger one as `writer`.")

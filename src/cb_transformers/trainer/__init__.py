@@ -88,6 +88,8 @@ class CBTrainer(Trainer):
             raise TypeError(f"`CBTrainer` needs a model made by `from_backbone`, got {type(model).__name__}.")
         if not isinstance(inner := task_model(model), ConceptModel):
             raise TypeError("This model runs the code that was saved with it. Import the package, then load it again.")
+        if inner.config.recipe not in kind.recipes:
+            raise ValueError(f"The {inner.config.recipe} recipe needs no trainer. Pass it to `train` as `recipe`.")
         recipe_class, uses_peft = kind.recipes[inner.config.recipe], bool(peft_config or inner is not model)
         args = settled_arguments(args, inner, recipe_class, train_dataset, uses_peft)
         place_model(inner, args)

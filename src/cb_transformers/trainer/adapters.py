@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from ..modeling.modeling_concepts import LOADER_STATE
 from ..pretrained.adapters import BASE, saved_base, write_base
-from ..pretrained.backbones import LOADER_STATE
 from ..pretrained.sharing import ConceptModel
 from ..tasks import task_model
 

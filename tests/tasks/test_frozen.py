@@ -1,0 +1,331 @@
+"""The frozen recipe: from descriptions and from labeled texts, and its small saves."""
+
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
+
+import cb_transformers as cbt
+from cb_transformers.fitting.sampling import commonest_stem_share, harps, sample
+from cb_transformers.labeling.chat import Chat
+from cb_transformers.labeling.replies import as_statement
+from cb_transformers.labeling.scorers import PairScorer
+from cb_transformers.reports.replies import Comparison, request_tokens
+
+from .. import tiny
+from ..cli.test_commands import run
+from ..mock_endpoint import mock_endpoint
+from ..processes import forked
+
+DESCRIBED = [{"name": name, "description": f"The reply is about {name}."} for name in tiny.CONCEPTS]
+USES = {"has it": {1}, "lacks it": {0}}
+
+
+def topic_in(text):
+    return next((name for name in tiny.CONCEPTS if f"about {name}." in text), None)
+
+
+def toy_reply(message):
+    rng = random.Random(message)
+    return " ".join(rng.sample(tiny.WORDS[topic_in(message) or rng.choice(tiny.CONCEPTS)], 5))
+
+
+class Writer(Chat):
+    batch_size, identity = 32, "toy"
+
+    def __init__(self, fails_after=None):
+        self.asked, self.fails_after = 0, fails_after
+
+    def reply(self, conversations, max_new_tokens):
+        if self.fails_after is not None and self.asked >= self.fails_after:
+            raise ConnectionError("gone")
+        self.asked += len(conversations)
+        return [toy_reply(each[-1]["content"]) for each in conversations]
+
+    def agreement(self, conversations):
+        raise NotImplementedError
+
+
+class Alike:
+    def embed(self, texts, as_queries=False):
+        return np.ones((len(texts), 1))
+
+
+class Scorer(PairScorer):
+    batch_size, description, shortlister = 64, "a word list", Alike()
+
+    def load(self):
+        pass
+
+    def _settings(self):
+        return "toy"
+
+    def _score_batch(self, pairs):
+        return [share_of(topic_in(claim), text) for text, claim in pairs]
+
+
+def share_of(topic, text):
+    words = [word for word in text.split() if word not in tiny.FILLERS]
+    return sum(word in tiny.WORDS.get(topic, ()) for word in words) / max(1, len(words))
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch, short_calibration):
+    monkeypatch.setattr("cb_transformers.fitting.frozen.STEPS", 40)
+    monkeypatch.setattr("cb_transformers.reports.replies.REPLY_TOKENS", 6)
+
+
+@pytest.fixture
+def base(pretrained, tmp_path):
+    folder = tmp_path / "models" / "base"
+    AutoModelForCausalLM.from_pretrained(pretrained, max_position_embeddings=128).save_pretrained(folder)
+    tiny.chat_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def described(base, out, concepts=DESCRIBED[:2], **settings):
+    settings = {"writer": Writer(), "scorer": Scorer()} | ({"backbone": base} if base else {}) | settings
+    return cbt.train(None, out, task="generate", concepts=concepts, **settings)
+
+
+def frozen(base, **kwargs):
+    return tiny.scrambled(cbt.CBLLMForCausalLM.from_backbone(base, tiny.CONCEPTS, recipe="frozen", **kwargs))
+
+
+def topic_share(model, topic, intervene, prompt):
+    samples = sample(model, [prompt] * 48, [intervene] * 48, tokens=6, fewest_tokens=3)
+    return share_of(topic, " ".join(model.processing_class.batch_decode(samples)))
+
+
+def test_descriptions_alone_give_concepts_that_steer_and_are_read(base, tmp_path):
+    summary = []
+    model = described(base, tmp_path / "out", on_summary=summary.append)
+    prompt = request_tokens(model, "the")
+    for index, topic in enumerate(tiny.CONCEPTS[:2]):
+        plain, on = (topic_share(model, topic, each, prompt) for each in (None, {topic: "on"}))
+        assert on > max(0.8, plain + 0.2)
+        invited = [*prompt, tiny.VOCABULARY.index(tiny.WORDS[topic][0])]
+        assert topic_share(model, topic, {topic: "off"}, invited) < topic_share(model, topic, None, invited) / 2
+        read = model(**tiny.batch(model, [" ".join(words) for words in tiny.WORDS.values()])).text_concepts
+        assert read[:, index].argmax() == index
+        assert f"\n{topic}: " in summary[0]
+    assert summary[0].count("of 16 replies are good; with a system prompt") == 2
+    assert "good replies: sport" in (tmp_path / "out" / "README.md").read_text()
+
+    examples = list(map(json.loads, (tmp_path / "out" / "examples.jsonl").read_text().splitlines()))
+    assert {each["source"] for each in examples} == {"model-written by Writer"}
+    shares = {use: {share_of(e["concept"], e["reply"]) for e in examples if e["used_as"] == use} for use in USES}
+    assert shares == USES
+
+
+def test_a_later_concept_changes_no_other_and_a_reworded_one_starts_again(base, tmp_path):
+    first, writer = described(base, tmp_path / "first"), Writer()
+    later = [DESCRIBED[0], {"name": "food", "description": "It is about sky."}, DESCRIBED[2]]
+    second = described(None, tmp_path / "second", later, start_from=tmp_path / "first", writer=writer)
+    assert second.config.concept_names == tiny.CONCEPTS
+    assert writer.asked == 2 * 2 * 96  # the plain replies are cached
+    before, after = (each(**tiny.batch(first), intervene="sport") for each in (first, second))
+    assert_close(after.logits, before.logits)
+    assert_close(after.concepts[..., 0], before.concepts[..., 0])
+    assert topic_share(second, "sky", {"food": "on"}, request_tokens(second, "the")) > 0.8
+    lines = (tmp_path / "second" / "examples.jsonl").read_text().splitlines()
+    assert [json.loads(line)["concept"] for line in lines[::288]] == tiny.CONCEPTS
+
+
+def test_an_interrupted_run_asks_for_no_reply_twice(base, tmp_path):
+    writer = Writer(fails_after=320)
+    with pytest.raises(ConnectionError):
+        described(base, tmp_path / "out", writer=writer)
+    writer.fails_after = None
+    described(base, tmp_path / "out", writer=writer)
+    assert writer.asked == 5 * 96
+
+
+def test_a_file_of_the_users_is_not_replaced_by_the_examples(base, tmp_path):
+    (tmp_path / "examples.jsonl").write_text("mine")
+    with pytest.raises(FileExistsError, match="your own"):
+        described(base, tmp_path, overwrite=True)
+    assert (tmp_path / "examples.jsonl").read_text() == "mine"
+
+
+def test_a_concept_with_no_confirmed_example_is_named_and_never_steers(base, tmp_path):
+    summary = []
+    model = described(base, tmp_path / "out", [DESCRIBED[0], "rhymes"], on_summary=summary.append)
+    assert "rhymes was not trained: the scorer confirmed 0 examples" in summary[0]
+    for settings in ({"intervene": "rhymes"}, {"stop_on": {"rhymes": 0.5}}):
+        with pytest.raises(ValueError, match="'rhymes' was never trained"):
+            model.generate(**tiny.batch(model), **settings)
+    with pytest.raises(ValueError, match="rhymes was not trained"):
+        described(base, tmp_path / "none", ["rhymes"])
+
+
+@pytest.mark.parametrize("recipe", ["default", "frozen"])
+@pytest.mark.parametrize("intervene", ["sky", {"sky": "off"}, [None, {"sky": 2}, None]])
+def test_a_new_model_refuses_to_steer(recipe, intervene):
+    model = tiny.language_model(recipe=recipe)
+    for call in (model, model.generate):
+        with pytest.raises(ValueError, match="'sky' was never trained"):
+            call(**tiny.batch(model), intervene=intervene)
+
+
+def test_the_command_takes_no_data_and_a_writer_at_an_endpoint(base, tmp_path, monkeypatch):
+    monkeypatch.setattr("cb_transformers.tasks.described.choose_scorer", lambda *_, **__: Scorer())
+    cbt.ConceptSet(DESCRIBED[:1]).save(file := tmp_path / "concepts.yaml")
+    flags = ["--task", "generate", "--concepts", file, "--backbone", base, "--out", tmp_path / "out"]
+    with mock_endpoint(toy_reply) as server:
+        assert "\nsport: " in run("train", *flags, "--endpoint", server.url, "--writer", "m").stdout
+    reply = run("generate", tmp_path / "out", "the", "--intervene", "sport", "--temperature", 0).stdout
+    assert share_of("sport", reply) > 0.5
+
+
+def test_a_backbone_in_four_bits_writes_its_own_examples(base, tmp_path, monkeypatch):
+    monkeypatch.setattr("cb_transformers.labeling.examples.REPLY_TOKENS", 5)
+    monkeypatch.setattr("cb_transformers.tasks.described.FEWEST_EXAMPLES", 1)
+    # It cannot read the description, so the scorer must find the concept in what that happens to change.
+    scorer = Scorer()
+    scorer._score_batch = lambda pairs: [float(random.Random(text).random() < 0.5) for text, _ in pairs]
+    settings = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
+    stock = AutoModelForCausalLM.from_pretrained(base, **settings)
+    cbt.train(None, tmp_path / "out", task="generate", concepts=DESCRIBED[:1], backbone=stock, scorer=scorer)
+    assert "model-written by base" in (tmp_path / "out" / "examples.jsonl").read_text()
+    assert all("cb_bottleneck" in key for key in load_file(tmp_path / "out" / "model.safetensors"))
+    model, ids = AutoModel.from_pretrained(tmp_path / "out", **settings), torch.tensor([[2, 9, 10]])
+    assert torch.equal(model(ids).logits, stock(ids).logits)
+    assert not torch.equal(model(ids, intervene="sport").logits, stock(ids).logits)
+
+
+def test_labeled_texts_take_the_same_route(pretrained, tmp_path):
+    model = cbt.train(tiny.topic_data(150), tmp_path, task="generate", recipe="frozen", backbone=pretrained)
+    for topic in tiny.CONCEPTS:
+        assert topic_share(model, topic, {topic: "on"}, [tiny.END]) > 0.8
+    ids = torch.tensor([[2, 9, 10]])
+    assert torch.equal(model(ids).logits, AutoModelForCausalLM.from_pretrained(pretrained)(ids).logits)
+    assert cbt.audit(model, tiny.topic_data(30, 1), scorer=None).to_dict()["concept_auc"]["value"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "message"),
+    [
+        (None, {"task": "classify"}, "Give DATA"),
+        (None, {"concepts": None}, "or `concepts`"),
+        (None, {"epochs": 2}, "`epochs` does not apply"),
+        (None, {"text_column": "a"}, "does not apply, since there is no data"),
+        (None, {"recipe": "published"}, "`recipe` does not apply"),
+        (None, {}, "must be a chat model"),
+        (tiny.class_data(), {"task": "classify", "recipe": "frozen"}, "has the frozen recipe"),
+    ],
+)
+def test_what_cannot_work_is_refused(data, settings, message, pretrained, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        cbt.train(data, tmp_path, **{"task": "generate", "concepts": ["a"], "backbone": pretrained} | settings)
+
+
+@pytest.mark.parametrize("family", tiny.DECODERS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_save_holds_no_backbone_and_unsteered_is_the_backbone(family, dtype, tmp_path):
+    base = tiny.save_backbone(tmp_path / "base", family, AutoModelForCausalLM)
+    (model := frozen(base, dtype=dtype)).save_pretrained(tmp_path / "out")
+    assert all("cb_bottleneck" in key for key in load_file(tmp_path / "out" / "model.safetensors"))
+    assert not any(str(tmp_path) in file.read_text() for file in (tmp_path / "out").glob("*.json"))
+    loaded, ids = AutoModel.from_pretrained(tmp_path / "out", dtype=dtype), torch.tensor([[2, 9, 10], [2, 4, 20]])
+    theirs = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)(ids).logits
+    steered = loaded(ids, intervene=[None, {"sky": "on"}]).logits
+    assert torch.equal(loaded(ids).logits, theirs)
+    assert [torch.equal(*pair) for pair in zip(steered, theirs, strict=True)] == [True, False]
+    assert torch.equal(steered, model(ids, intervene=[None, {"sky": "on"}]).logits)
+    assert AutoModel.from_pretrained(tmp_path / "out").dtype == torch.float32
+
+
+def test_a_backbone_that_moved_or_changed_is_named(base, tmp_path):
+    frozen(base).save_pretrained(out := tmp_path / "out")
+    moved = shutil.move(base, tmp_path / "moved")
+    with pytest.raises(FileNotFoundError, match="Move the two together"):
+        AutoModel.from_pretrained(out)
+    AutoModel.from_pretrained(out, backbone=moved).save_pretrained(out)
+    assert AutoModel.from_pretrained(out).config.backbone_name == str(moved)
+    tiny.backbone("llama", AutoModelForCausalLM).save_pretrained(moved)
+    with pytest.raises(ValueError, match="trained on other weights"):
+        AutoModel.from_pretrained(out)
+
+
+@pytest.mark.parametrize("case", ["changed", "over its backbone", "for the hub"])
+def test_a_backbone_that_could_not_be_found_again_is_saved_too(case, base, tmp_path):
+    model, out = frozen(base), base if case == "over its backbone" else tmp_path / "out"
+    model.model.backbone.norm.weight.add_(case == "changed")
+    expected = model(**tiny.batch(model), intervene="sky").logits
+    model.save_pretrained(out, repo_id="team/writer" if case == "for the hub" else None)
+    moved = shutil.move(out, tmp_path / "models" / "moved")
+    assert_close(AutoModel.from_pretrained(moved)(**tiny.batch(model), intervene="sky").logits, expected)
+
+
+def test_it_loads_and_steers_without_the_package(base, tmp_path):
+    (model := frozen(base)).save_pretrained(tmp_path / "out")
+    script = (
+        "import sys, torch; sys.modules['cb_transformers'] = None\n"
+        "from transformers import AutoModel\n"
+        "model = AutoModel.from_pretrained(sys.argv[1], trust_remote_code=True)\n"
+        "print(model(torch.tensor([[2, 9]]), intervene='sky').logits.tolist())"
+    )
+    logits = json.loads(forked("-c", script, tmp_path / "out", HF_MODULES_CACHE=str(tmp_path / "code")))
+    assert_close(torch.tensor(logits), model(torch.tensor([[2, 9]]), intervene="sky").logits)
+
+
+def test_an_explanations_pushes_are_what_the_logits_gained(base):
+    model, ids = frozen(base), [2, 9, 10, 20]
+    pushes = [
+        torch.tensor([token.pushes["sky"] for token in cbt.explain(model, ids, intervene=each, top=None).tokens])
+        for each in ("sky", None)
+    ]
+    gained = (model(torch.tensor([ids]), intervene="sky").logits - model(torch.tensor([ids])).logits)[0, :-1]
+    assert_close(pushes[0] - pushes[1], (gained - gained.mean(1, keepdim=True))[range(3), ids[1:]], atol=1e-4, rtol=0)
+
+
+def test_continuous_batching_steers_as_generate_does(base):
+    model, settings = frozen(base), {"max_new_tokens": 4}
+    results = model.generate_batch([[2, 9], [2, 9]], intervene=[{"sky": "on"}, {"food": 30}], **settings)
+    for result, intervene in zip(results.values(), ["sky", {"food": 30}], strict=True):
+        alone = model.generate(torch.tensor([[2, 9]]), intervene=intervene, **settings)
+        assert result.generated_tokens == alone[0, 2:].tolist()
+
+
+def test_the_trainer_points_to_train(base, tmp_path):
+    with pytest.raises(ValueError, match="needs no trainer"):
+        cbt.CBTrainer(frozen(base), tiny.arguments(tmp_path), train_dataset=tiny.topic_data())
+
+
+@pytest.mark.parametrize(
+    ("description", "statement"),
+    [
+        ("talks about the sea", "The reply talks about the sea."),
+        ("formal", "The reply is formal."),
+        ("serious", "The reply is serious."),
+        ("the reply rhymes", "The reply rhymes."),
+        ("Be brief!", "Be brief!"),
+    ],
+)
+def test_a_fragment_becomes_a_sentence(description, statement):
+    assert as_statement(description) == statement
+
+
+def test_the_summary_says_where_a_prompt_does_better():
+    for ours, theirs in ((1, 2), (2, 2)):
+        lines = Comparison(np.arange(3) < ours, np.arange(3) < theirs, "a", "b").lines("formal")
+        assert ("does better" in "".join(lines)) == (theirs > ours)
+
+
+def test_harping_is_found_where_no_bigram_repeats():
+    assert harps("Miser Films made Film after filming films")
+    assert not harps("The cat sat on the mat, and the dog lay by the door.")
+
+
+@given(st.text())
+def test_the_stem_share_is_a_share_that_repeating_never_lowers(text):
+    assert 0 <= commonest_stem_share(text) <= commonest_stem_share(f"{text} {text}") < 1
