@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cb_transformers.data.numbers import as_numbers
+from cb_transformers.data.numbers import as_numbers, numbered_data
+from cb_transformers.data.sources import read_table
+from cb_transformers.data.table import TableFormat
 
 
 def read(cells):
@@ -66,3 +68,10 @@ def test_any_cells_give_finite_numbers_or_name_a_line(cells):
     except ValueError as error:
         outcome = str(error).startswith("Line ")
     assert outcome
+
+
+@pytest.mark.parametrize(("last", "rows"), [("Summe,7.5", 3), ("Total,7", 4), ("A very fine meal,7.5", 4)])
+def test_a_spreadsheets_total_is_no_row(last, rows, tmp_path):
+    (file := tmp_path / "rows.csv").write_text(f"text,label\ncold soup,1\nfine,2.5\ngood bread,4\n{last}\n")
+    form = TableFormat()
+    assert len(numbered_data(read_table(file, form, form.needs(labeled=True)), form)) == rows

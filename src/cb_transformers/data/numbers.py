@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
+from transformers.utils import logging
 
 from ..text import fold
 from .columns import as_text, is_empty, read_column
 from .labeled import label_column, text_rows, without_empty_rows
 from .table import Table, TableFormat
+
+logger = logging.get_logger(f"transformers.{__name__}")
+
 
 # A sign, a currency, the digits with their marks, an exponent, and a unit.
 NUMBER = re.compile(r"([-+]?) ?([$€£¥₹]?) ?([-+]?[.,]?\d(?:[\d.,]|[ '](?=\d{3}))*)(e[-+]?\d+)? ?([^\W\d_]*|[%$€£¥₹])")
@@ -28,7 +32,16 @@ def numbered_data(table: Table, form: TableFormat, concepts: Sequence[str] = ())
     values = as_numbers(
         table.cells(column), lambda row: f"{table.place(row)}, in the column {table.header[column]!r},"
     )
+    if _is_total(table.texts(columns)[-1], values):
+        logger.warning(f"Left out {table.place(len(values) - 1)}, which holds the sum of the rows above it.")
+        table, values = table.select(range(len(values) - 1)), values[:-1]
     return text_rows(table, columns, column, table.texts(columns), values, concepts)
+
+
+def _is_total(last_text: str, values: list[float]) -> bool:
+    *others, last = values
+    is_sum = len(others) > 2 and math.isclose(last, sum(others), rel_tol=1e-4)
+    return is_sum and len(last_text.split()) <= 2 and abs(last) > max(map(abs, others))
 
 
 def read_numbers(data: Dataset, column: str) -> NDArray[np.float32]:
