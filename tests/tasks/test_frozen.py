@@ -194,6 +194,7 @@ def test_a_backbone_in_four_bits_writes_its_own_examples(base, tmp_path, monkeyp
     scorer._score_batch = lambda pairs: [float(random.Random(text).random() < 0.5) for text, _ in pairs]
     settings = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
     stock = AutoModelForCausalLM.from_pretrained(base, **settings)
+    stock.generation_config.suppress_tokens = [0, tiny.PAD, tiny.END]  # or it would often say nothing
     cbt.train(None, tmp_path / "out", task="generate", concepts=DESCRIBED[:1], backbone=stock, scorer=scorer)
     assert "model-written by base" in (tmp_path / "out" / "examples.jsonl").read_text()
     assert all("cb_bottleneck" in key for key in load_file(tmp_path / "out" / "model.safetensors"))
