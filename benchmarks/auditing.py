@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from datasets import Dataset
 from transformers import set_seed
 
@@ -58,9 +57,8 @@ def image_cases(options: Namespace) -> Iterator[Case]:
     methods = Methods(data, DualEncoder(), "", seed=0)
     names = [attribute.name for attribute in data.attributes]
     labeled = with_concept_labels(data.held_out, data.human_labels, names)
-    noise = torch.randn(len(names), methods.embeds[0].shape[1], generator=torch.Generator().manual_seed(0))
-    for name, directions in (("the attributes' texts", None), ("random directions", noise)):
-        model = methods.trained(directions=directions)
+    for name, at_random in (("fitted to captions", False), ("random directions", True)):
+        model = methods.trained(at_random=at_random)
         yield name, "human labels", model, labeled
         yield name, "the dual encoder", model, data.held_out
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cb_transformers.fitting.sparse_head import DEFAULT_PENALTY, solve_elastic_net
-from cb_transformers.tasks.image_classification import FEWEST_EPOCHS, FEWEST_STEPS, IMAGE_BATCH_SIZE
+from cb_transformers.tasks.image_recipes import FEWEST_EPOCHS, FEWEST_STEPS, IMAGE_BATCH_SIZE
 
 from .plain import logistic_regression
 
@@ -25,6 +25,7 @@ class Answer(NamedTuple):
     classes: Tensor
     shown: Tensor | None = None
     read: int | None = None
+    named: Tensor | None = None
 
 
 def standardized(pair: Pair) -> Pair:

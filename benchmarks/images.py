@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
+from torch import Tensor
 
 import cb_transformers as cbt
 from cb_transformers.labeling.embeddings import DEFAULT_ENCODER, DualEncoder
@@ -24,7 +25,7 @@ SWEEP = {
     "concepts_per_image": [1, 3, 10, 30],
 }
 SWEPT_SHARES = [0.1, 0.3, 1.0]
-HEADER = ["concepts per image", "accuracy, %", "less the probe", "consistency", "agreement"]
+HEADER = ["concepts per image", "accuracy, %", "less the probe", "named", "consistency", "agreement", "its gain"]
 
 
 @dataclass
@@ -33,25 +34,41 @@ class Result:
     per_image: float | None = None
     consistency: float = np.nan
     agreements: NDArray[np.float64] | None = None
+    gains: NDArray[np.float64] | None = None
+    named: float | None = None
 
     def cells(self, probe: "Result") -> list[str]:
         return [
             "" if self.per_image is None else f"{self.per_image:.1f}".removesuffix(".0"),
             f"{self.correct.mean():.1f}",
             "" if self is probe else interval(self.correct, probe.correct, statistic=operator.sub, digits=1),
+            "" if self.named is None else f"{self.named:.3f}",
             "" if self.per_image is None else f"{self.consistency:.3f}",
-            "" if self.agreements is None else f"{np.nanmean(self.agreements):.3f}",
+            *(known_interval(each) for each in (self.agreements, self.gains)),
         ]
+
+
+def known_interval(values: NDArray[np.float64] | None) -> str:
+    return "" if values is None or np.isnan(values).all() else interval(values[~np.isnan(values)])
+
+
+def agreements(shown: Tensor, human_labels: NDArray[np.float32]) -> tuple[NDArray[np.float64], ...]:
+    """By image: the mean label of its concepts, and that less their mean label in any image."""
+    by_image = (
+        [cbt.concept_agreement(*pair) for pair in zip(shown[:, None], labels[:, None], strict=True)]
+        for labels in (human_labels, human_labels - np.nanmean(human_labels, 0))
+    )
+    return tuple(map(np.array, by_image))
 
 
 def score(methods: Methods, answer: Answer, human_labels: NDArray[np.float32] | None) -> Result:
     result = Result(100.0 * (answer.classes == methods.truth).numpy())
-    if answer.shown is not None:
-        result.per_image = answer.read or float(answer.shown.sum(1).float().mean())
+    result.named = None if answer.named is None else float(answer.named.float().mean())
+    if answer.shown is not None and answer.shown.any():
+        result.per_image = answer.read or float(answer.shown.sum() / answer.shown.any(1).sum())
         result.consistency = cbt.concept_consistency(answer.shown, methods.embeds[1])
         if human_labels is not None:
-            pairs = zip(answer.shown[:, None], human_labels[:, None], strict=True)
-            result.agreements = np.array([cbt.concept_agreement(*pair) for pair in pairs])
+            result.agreements, result.gains = agreements(answer.shown, human_labels)
     return result
 
 
@@ -129,7 +146,7 @@ def main() -> None:
     gaps = {
         method: [each[method].correct - each["probe"].correct for each in results.values()]
         for method in options.methods
-        if method != "probe"
+        if method not in ("probe", "fixed list")
     }
     print_table(["method", "mean less the probe"], [[method, mean_gap(each)] for method, each in gaps.items()])
     plot(results, options.plot)

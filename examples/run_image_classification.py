@@ -40,6 +40,7 @@ def main() -> None:
         concepts = cbt.ConceptSet.load(model_args.concepts_file)
     else:
         concepts = cbt.propose_concepts(train, encoder=model_args.model_name_or_path, seed=args.seed)
+    train = cbt.score_captions(train, concepts, seed=args.seed)
     model = cbt.VIRALForImageClassification.from_backbone(
         model_args.model_name_or_path,
         concepts,

@@ -133,8 +133,8 @@ def quick(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("cb_transformers.tasks.classification.classifier_epochs", lambda rows: 1)
     monkeypatch.setattr("cb_transformers.tasks.generation.epochs_for", lambda *sizes: 1)
-    monkeypatch.setattr("cb_transformers.tasks.image_classification.FEWEST_STEPS", 1)
-    monkeypatch.setattr("cb_transformers.tasks.image_classification.FEWEST_EPOCHS", 2)
+    monkeypatch.setattr("cb_transformers.tasks.image_recipes.FEWEST_STEPS", 1)
+    monkeypatch.setattr("cb_transformers.tasks.image_recipes.FEWEST_EPOCHS", 2)
     monkeypatch.setattr("cb_transformers.fitting.calibration.STRENGTHS", (3.0,))
     monkeypatch.setattr("cb_transformers.fitting.sampling.SAMPLE_TOKENS", 4)
     monkeypatch.setattr(torch, "compile", lambda function, fullgraph: function)  # other tests trace the models

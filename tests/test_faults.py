@@ -152,7 +152,7 @@ def commands(tmp_path_factory, encoder):
     found["classifier"] += ("--backbone", tiny.save_backbone(folder / "bert", "bert", **dropout), *fast)
     found["language"] += ("--backbone", tiny.save_backbone(folder / "llama", "llama", AutoModelForCausalLM), *fast)
     found["images"] += ("--backbone", vision.save_encoder(folder / "siglip"))
-    found["images"] += ("--captioner", vision.save_captioner(folder / "captioner", "blip"))
+    found["images"] += ("--captioner", vision.save_captioner(folder / "captioner", "blip"), "--scorer", encoder)
     return {kind: ("train", *flags, "--epochs", 3) for kind, flags in found.items()}, {}
 
 

@@ -108,9 +108,13 @@ def scrambled(model):
                 tensor.zero_()
             elif name == "margin":  # which names every decision
                 tensor.fill_(-1)
+            elif name == "confirmed":
+                tensor.fill_(1)
+            elif name in ("directions", "queries"):
+                tensor.copy_(torch.randn(tensor.shape, generator=torch.Generator().manual_seed(3)) / 6)
             elif name.startswith("plain"):
                 tensor.copy_(torch.randn(tensor.shape, generator=torch.Generator().manual_seed(2)))
-            elif name not in ("kept", "fitted", "legibility", "target_mean", "target_std"):
+            elif name not in ("kept", "fitted", "legibility", "whitening", "target_mean", "target_std"):
                 scale = 1.0 if name.startswith(("up", "head")) else 0.1
                 tensor.copy_(scale * torch.randn(tensor.shape, generator=generator))
     return model

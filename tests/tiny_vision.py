@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 import cb_transformers as cbt
+from cb_transformers.labeling.scorers import PairScorer
 
 COLORS = {"cherry": (220, 30, 30), "lime": (30, 200, 40), "sea": (30, 60, 220)}
 CLASSES = list(COLORS)
@@ -112,3 +113,44 @@ def save_images(folder, per_class=4, seed=0):
 
 def batch(model, labels=CLASSES):
     return model.processing_class([image(label, 99) for label in labels], return_tensors="pt")
+
+
+CAPTIONS = {
+    "cherry": "red skin, and a round shape",
+    "lime": "it has green peel",
+    "sea": "blue water with no white foam",
+}
+
+
+def captioned(data):
+    return data.add_column("captions", [[CAPTIONS[label]] for label in data["label"]])
+
+
+def save_captions(folder):
+    lines = [f'{file.parent.name}/{file.name},"{CAPTIONS[file.parent.name]}"' for file in sorted(folder.glob("*/*"))]
+    (folder / "captions.csv").write_text("\n".join(["path,caption", *lines]))
+    return folder
+
+
+class WordScorer(PairScorer):
+    """A claim entails a concept if it ends with the same words, and denies nothing."""
+
+    batch_size, description = 64, "a count of words"
+
+    def __init__(self):
+        self.shortlister, self.pairs = self, []
+
+    def cosines(self, texts, descriptions):
+        return np.array([[len({*text.split()} & {*each.split()}) / 2 for each in descriptions] for text in texts])
+
+    def load(self):
+        pass
+
+    def _settings(self):
+        return "words"
+
+    def _score_batch(self, pairs):
+        self.pairs += pairs
+        return [
+            float(text.split()[-2:] == concept.split()[-2:] and "no" not in text.split()) for text, concept in pairs
+        ]

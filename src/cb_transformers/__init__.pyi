@@ -20,6 +20,7 @@ from .labeling.chat import ChatModel as ChatModel
 from .labeling.clause_scoring import score_clauses as score_clauses
 from .labeling.embeddings import embed_pictures as embed_pictures
 from .labeling.endpoint import ChatEndpoint as ChatEndpoint
+from .labeling.picture_labels import score_captions as score_captions
 from .labeling.proposing import propose_concepts as propose_concepts
 from .labeling.rationales import select_rationales as select_rationales
 from .labeling.scorers import CosineScorer as CosineScorer

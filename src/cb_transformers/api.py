@@ -27,6 +27,7 @@ from .modeling.checkpoints import HUB_KEYWORDS, finish_save
 from .pretrained import CBLLMForCausalLM, ConceptClassifier
 from .pretrained.sharing import ConceptModel
 from .reports.audit import Audit, AuditSettings, exact
+from .reports.contact_sheet import ContactSheet
 from .reports.decisions import UNSUPERVISED
 from .reports.overview import Overview
 from .reports.streaming import Prompt, Step
@@ -353,20 +354,23 @@ def review(
     *,
     count: int = 100,
     corrections: Source | None = None,
+    html: str | os.PathLike | None = None,
     **table: Any,
 ) -> Dataset:
-    """List the readings whose answers would teach a text classifier most, as a corrections table to fill in.
+    """List the readings whose answers would teach a classifier most, as a corrections table to fill in.
 
     Args:
-        model: A text classifier.
-        data: Its training rows, or other texts like them. Of more than 10,000, a fixed sample is read.
+        model: A classifier.
+        data: Its training rows, or others like them. Of more than 10,000, a fixed sample is read.
         out: A new CSV file to write the table to.
         count: How many questions to list.
         corrections: Earlier answers. They are not asked for again, and follow the questions.
+        html: For images, a page to write, which shows those in question by concept, with their lines in `out`.
         **table: The fields of `TableFormat`, such as `text_column` and `sheet`.
 
     Returns:
-        The columns `text`, `concept`, an empty `value`, and `evidence`, the clause in which to look first.
+        The columns `text`, `concept`, an empty `value`, and `evidence`, the clause in which to look first. For
+        images, the first is `path`.
 
     Example:
         ```python
@@ -375,15 +379,18 @@ def review(
     """
     task, form = task_of(model, "review"), TableFormat(**table)
     refuse_existing(out, "out")
+    task.refuse({"html": task.input_name != "image" and html})
     if out is not None and Path(out).suffix.lower() != ".csv":
         raise ValueError(f"The table is written as CSV, so `out` must end in .csv, got {out}.")
-    earlier = [] if corrections is None else read_corrections(corrections, form.encoding)
-    rows = task.review(task.load_texts(data, form)[0], count, earlier)
+    earlier = [] if corrections is None else read_corrections(corrections, form.encoding, task.input_name)
+    rows = task.review(inputs := task.load_inputs(data, form)[0], count, earlier)
     if not rows:
         raise ValueError("All of the model's concepts are removed, so there is nothing to review.")
     if out is not None:
         Path(out).parent.mkdir(parents=True, exist_ok=True)
         write_corrections(out, list(rows[0]), (list(row.values()) for row in rows), form.encoding)
+    if html is not None:
+        ContactSheet(inputs, rows).save_html(html)
     return Dataset.from_list(rows)
 
 

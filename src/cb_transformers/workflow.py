@@ -161,6 +161,7 @@ def _trainer_after_training(
         rows, validation = setup.label(rows, validation, concepts)
         set_seed(args.seed)
         trainer = CBTrainer(setup.build(concepts), args, None, rows, validation, peft_config=setup.peft_config)
+        setup.brief(trainer.recipe, rows, validation)
         run = fingerprint(trainer) if setup.saves_checkpoints else None
         is_corrected = setup.options.corrections is not None
         if not (run and is_corrected and (model := earlier_model(run, setup.options.device))):

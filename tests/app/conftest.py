@@ -9,6 +9,7 @@ from cb_transformers.app import Workbench, build_app, launch, serving
 from .. import tiny
 from .. import tiny_vision as vision
 from ..tasks.test_corrections import folder  # noqa: F401
+from ..tasks.test_image_reasons import photos  # noqa: F401
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ import cb_transformers as cbt
 from cb_transformers.app import Workbench, survey
 
 from .. import tiny
-from .. import tiny_vision as vision
 from ..cli.test_commands import run
 from ..tasks.test_corrections import DATA, FOOD, found
 
@@ -140,9 +139,9 @@ def test_retraining_can_be_canceled_shows_what_changed_and_saves_only_to_a_new_f
     assert {path.name: path.read_bytes() for path in (folder / "model").iterdir()} == original
 
 
-def test_a_table_needs_a_text_model_and_its_flags_need_a_table(folder, tmp_path):
-    with pytest.raises(ValueError, match="Corrections need a text classifier, and this is an image classifier"):
-        Workbench(vision.classifier(), str(folder / "rows.csv"))
+def test_a_table_needs_a_classifier_and_its_flags_need_a_table(folder, tmp_path):
+    with pytest.raises(ValueError, match="Corrections need a classifier, and this is a language model"):
+        Workbench(tiny.language_model(), str(folder / "rows.csv"))
     with pytest.raises(ValueError, match="no column 'concept'"):
         Workbench(cbt.load_model(folder / "model"), str(folder / "rows.csv"), folder / "rows.csv")
     assert "--sheet does not apply without DATA" in run("app", folder / "model", "--sheet", "a", code=1).stderr

@@ -9,6 +9,7 @@ from transformers import AutoModel
 
 import cb_transformers as cbt
 from cb_transformers.labeling import cache
+from cb_transformers.tasks import image_setup
 
 from .. import tiny_vision as vision
 from .test_commands import json_lines, run
@@ -24,6 +25,7 @@ def folder(tmp_path_factory):
     flags = ("--captioner", folder / "captioner", "--rationales", folder / "rationales.jsonl")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cache, "cached_assets_path", lambda name: folder)
+        patch.setattr(image_setup, "choose_scorer", lambda *_, **__: vision.WordScorer())
         (folder / "summary.txt").write_text(train(folder, folder / "model", *flags).stdout)
     return folder
 
@@ -82,8 +84,9 @@ def test_class_names_can_be_the_concepts(folder, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--budget", 10), "--budget does not apply, since"),
+        (("--concepts-from", "classes", "--budget", 10), "--budget does not apply, since"),
         (("--concepts-from", "classes", "--captioner", "any"), "--captioner does not apply, since"),
+        (("--writer", "any"), "--writer does not apply, since"),
         (("--concepts-from", "attributes"), "come with no attributes"),
     ],
 )

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cb_transformers.data import corrections
-from cb_transformers.data.corrections import COLUMNS, answers_for, read_corrections, write_corrections
+from cb_transformers.data.corrections import answers_for, correction_columns, read_corrections, write_corrections
 
 NAMES = ["The food was bad.", "slow"]
 CLEAN = "text,concept,value\nCold soup,The food was bad.,yes\nCold soup,slow,no\nAn hour!,slow,1\n"
@@ -56,7 +56,8 @@ TEXTS = st.text("=+-@'\",;\t\r\n\x1b aÉ汤1", min_size=1).map(str.strip).filter
 
 @given(text=TEXTS, name=TEXTS, encoding=st.sampled_from(["utf-8", "utf-16"]))
 def test_any_text_and_name_are_written_as_text_and_found_again(text, name, encoding, tmp_path_factory):
-    write_corrections(file := tmp_path_factory.mktemp("a") / "a.csv", COLUMNS, [[text, name, "yes"]], encoding)
+    file = tmp_path_factory.mktemp("a") / "a.csv"
+    write_corrections(file, correction_columns("text"), [[text, name, "yes"]], encoding)
     [read] = read_corrections(file, encoding)
     assert not any(cell.startswith(("=", "@")) or "\x1b" in cell for cell in read[:2])
     found = answers_for([read], ["other", name], ["another", text])

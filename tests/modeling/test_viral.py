@@ -64,6 +64,33 @@ def test_few_concepts_explain_the_logits_whatever_else_is_in_the_batch(count, se
     assert_close(torch.cat([model(image_embeds=row[None]).logits for row in embeds]), out.logits)
 
 
+@given(flags=st.lists(st.booleans(), min_size=6, max_size=6), margin=st.floats(0, 2), seed=st.integers(0, 99))
+def test_only_confirmed_concepts_decide_and_else_the_plain_head_does(flags, margin, seed):
+    bottleneck = (model := scrambled()).bottleneck
+    bottleneck.confirmed.copy_(torch.tensor(flags))
+    bottleneck.margin.fill_(margin)
+    embeds = F.normalize(torch.randn(8, 32, generator=torch.Generator().manual_seed(seed)))
+    out = model(image_embeds=embeds)
+    assert not out.concepts[:, ~torch.tensor(flags)].any()
+    assert out.concepts.count_nonzero(1).tolist() == [min(2, sum(flags))] * 8
+    assert out.concepts[out.named].any(1).all()
+    expected = bottleneck.head(out.concepts).where(
+        out.named[:, None], bottleneck.plain(bottleneck.standardize(embeds))
+    )
+    assert_close(out.logits, expected)
+
+
+def test_the_plain_head_never_overrules_a_concept_that_was_set_or_removed():
+    model, embeds = scrambled(), torch.randn(2, 32)
+    model.bottleneck.margin.fill_(1e4)
+    assert model(image_embeds=embeds, intervene=[None, {"red skin": "off"}]).named.tolist() == [False, True]
+    model.bottleneck.similarity_floor[1] = 9
+    model.remove_concepts("green peel")
+    assert not model(image_embeds=embeds).named.any()
+    model.remove_concepts("red skin")
+    assert model(image_embeds=embeds).named.all()
+
+
 def test_only_training_is_noisy():
     model, embeds = scrambled(), torch.randn(16, 32)
     assert torch.equal(model(image_embeds=embeds).concepts, model(image_embeds=embeds).concepts)
@@ -86,19 +113,20 @@ def test_an_intervention_changes_its_concept_and_row_alone():
 
 def test_the_alignment_loss_is_the_share_of_similarity_that_the_gate_drops():
     model, embeds = scrambled(), torch.randn(4, 32)
-    similarity = model.bottleneck(embeds)[2].similarity
+    similarity = model.bottleneck(embeds)[1].similarity
     out = model(image_embeds=embeds, labels=torch.tensor([0, 1, 2, 0]))
     expected = (similarity - out.concepts).square().sum(1) / similarity.square().sum(1)
     assert_close(out.loss_terms["alignment"], expected.mean())
-    assert_close(out.loss, F.cross_entropy(out.logits, torch.tensor([0, 1, 2, 0])))
+    plain = model.bottleneck.readout(F.normalize(embeds))[1]
+    assert_close(out.loss, sum(F.cross_entropy(each, torch.tensor([0, 1, 2, 0])) for each in (out.logits, plain)))
 
 
 def test_as_printed_the_gate_is_one_softmax_and_changes_no_prediction():
     model, embeds = scrambled(recipe="published"), torch.randn(4, 32)
-    logits, _, reading = model.bottleneck(embeds)
+    (logits, *_), reading = model.bottleneck(embeds)
     assert_close(reading.gate.sum(1), torch.ones(4))
     torch.nn.init.normal_(model.bottleneck.gate.weight)
-    after, _, other = model.bottleneck(embeds)
+    (after, *_), other = model.bottleneck(embeds)
     assert torch.equal(after, logits)
     assert not torch.allclose(other.gate, reading.gate)
 

@@ -10,7 +10,7 @@ from transformers import AutoModel
 
 import cb_transformers as cbt
 from cb_transformers.labeling.embeddings import ImageEmbedder
-from cb_transformers.tasks.image_classification import VIRALRecipe
+from cb_transformers.tasks.image_recipes import VIRALRecipe
 
 from .. import tiny
 from .. import tiny_vision as vision
@@ -67,23 +67,50 @@ def test_each_image_is_embedded_once_for_all_epochs_and_runs(tmp_path, monkeypat
 
 def test_attribute_labels_make_the_concepts_true(tmp_path):
     data, embeds, truth = embedded()
-    agreements = []
-    for rows in (data, data.add_column("concept_labels", truth.tolist())):
-        model = vision.classifier()
-        train(model, rows, tmp_path)
-        agreements.append(cbt.concept_agreement(model(image_embeds=embeds).concepts.detach(), truth))
-    assert agreements[0] < 0.7
-    assert agreements[1] > 0.95
+    train(model := vision.classifier(), data.add_column("concept_labels", truth.tolist()), tmp_path)
+    out = model(image_embeds=embeds)
+    assert cbt.concept_agreement(out.concepts.detach(), truth) > 0.95
+    assert out.named.float().mean() > 0.9
 
 
-def test_a_concept_with_too_few_labels_keeps_its_direction_and_is_named(tmp_path, warnings_logged):
+@pytest.mark.parametrize("labels", ["none", "shuffled"])
+def test_without_true_labels_the_plain_head_decides_everything(labels, tmp_path, warnings_logged):
+    data, embeds, truth = embedded()
+    if labels == "shuffled":
+        data = data.add_column("concept_labels", truth[torch.randperm(90)].tolist())
+    train(model := vision.classifier(), data, tmp_path)
+    out = model(image_embeds=embeds)
+    assert (out.named.any(), model.unconfirmed_concepts) == (False, vision.CONCEPTS)
+    assert out.logits.argmax(1).tolist() == [0, 1, 2] * 30
+    assert "No concept could be confirmed" in warnings_logged.text
+    assert ("score_captions" in warnings_logged.text) == (labels == "none")
+
+
+def test_a_concept_with_too_few_labels_is_not_confirmed(tmp_path):
     data, _, truth = embedded()
     truth[5:, 1] = np.nan
-    model = vision.classifier()
-    before = model.bottleneck.concept_embeddings.clone()
-    train(model, data.add_column("concept_labels", truth.tolist()), tmp_path, max_steps=1)
-    assert (model.bottleneck.concept_embeddings == before).all(1).tolist() == [False, True, *[False] * 4]
-    assert "1 concepts, such as 'green peel', have fewer than 10 labels" in warnings_logged.text
+    train(model := vision.classifier(), data.add_column("concept_labels", truth.tolist()), tmp_path, max_steps=1)
+    assert model.unconfirmed_concepts == ["green peel"]
+
+
+def test_an_image_of_something_else_has_no_concepts(tmp_path):
+    data, embeds, truth = embedded(180)
+    train(model := vision.classifier(), data.add_column("concept_labels", truth.tolist()).select(range(120)), tmp_path)
+    assert model(image_embeds=embeds[120:]).named.float().mean() > 0.9
+    strange = embeds[120:] + 3 * torch.randn(60, 32)
+    assert not model(image_embeds=strange).named.any()
+    model.bottleneck.whitening.zero_()
+    assert model(image_embeds=strange).named.float().mean() > 0.3
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_class_weights_reach_the_plain_head(several, tmp_path):
+    data, problem = embedded()[0], {"problem_type": "multi_label_classification"} if several else {}
+    models = [vision.classifier(**problem) for _ in range(2)]
+    for model, weights in zip(models, (None, {"sea": 20.0}), strict=True):
+        train(model, data, tmp_path, max_steps=1, class_weights=weights)
+    shift = (models[1].bottleneck.plain.bias - models[0].bottleneck.plain.bias).detach()
+    assert_close(shift - shift[0], torch.tensor([1.0, 1.0, 20.0]).log(), atol=1e-3, rtol=0)
 
 
 def test_a_resumed_run_ends_with_the_same_weights(tmp_path):

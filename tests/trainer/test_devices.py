@@ -71,7 +71,7 @@ def test_images_are_embedded_where_the_model_will_train(monkeypatch, tmp_path):
     monkeypatch.setattr(image_classification, "embed_pictures", embed)
     args = tiny.arguments(tmp_path, use_cpu=False, device_name="meta")
     with pytest.raises(InterruptedError, match="meta"):
-        cbt.CBTrainer(vision.classifier(), args, None, vision.image_data())
+        cbt.CBTrainer(vision.classifier(recipe="published"), args, None, vision.image_data())
 
 
 def test_a_named_device_is_the_only_one(monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-"""The browser app: a page to try any model on, and for a text model with a table, a workbench to correct it."""
+"""The browser app: a page to try any model on, and for a classifier with its data, a workbench to correct it."""
 
 from .pages import build_app
 from .serving import launch

@@ -1,11 +1,13 @@
 """The workbench's routes."""
 
+from threading import Lock
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, HTTPException, Query
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, Response
 
 from ..modeling.configuration_concepts import concept_index
+from ..reports.pages import Thumbnail
 from ..text import counted, printable
 from .deciding import Trials
 from .rendering import render
@@ -17,16 +19,11 @@ Field = Annotated[str, Body(embed=True)]
 
 
 def correcting_routes(bench: Workbench, trials: Trials) -> APIRouter:
-    routes = APIRouter()
-
-    def text_of(row: int) -> str:
-        if not 0 <= row < len(bench.survey.texts):
-            raise ValueError(f"The table has no row {row}.")
-        return bench.survey.texts[row]
+    routes, one_at_a_time = APIRouter(), Lock()
 
     @routes.get("/view/examples", response_class=HTMLResponse)
     def opening() -> str:
-        return render("examples", examples=examples(bench, bench.survey))
+        return render("examples", examples=examples(bench, bench.survey), survey=bench.survey)
 
     @routes.get("/view/{name}", response_class=HTMLResponse)
     def view(name: str, side: Place = 0, page: Place = 0, concept: int | None = None) -> str:
@@ -38,7 +35,18 @@ def correcting_routes(bench: Workbench, trials: Trials) -> APIRouter:
 
     @routes.get("/row")
     def row(row: Place) -> dict[str, str]:
-        return {"text": text_of(row)}
+        return {"text": bench.subject(row)}
+
+    @routes.get("/picture")
+    def picture(row: Place, concept: Annotated[int | None, Query(ge=0)] = None) -> Response:
+        """With a `concept`, its map is drawn on it."""
+        task, image = bench.survey.task, bench.open_image(row)
+        shown = Thumbnail("", image.copy)
+        if concept is not None and concept < task.model.config.num_concepts:
+            with one_at_a_time:
+                if task.model.bottleneck.queries[concept].any():
+                    shown.draw = task.region(image, concept).drawn_on
+        return Response(shown.jpeg, media_type="image/jpeg")
 
     @routes.post("/mark")
     def mark(
@@ -48,7 +56,9 @@ def correcting_routes(bench: Workbench, trials: Trials) -> APIRouter:
         trial: Annotated[str | None, Body()] = None,
     ) -> None:
         concept_index(concept, [*bench.survey.names, *bench.draft.concepts.names])
-        bench.marks.set(text_of(row) if trial is None else str(trials[trial].subject), concept, value)
+        if trial is not None and bench.survey.of_images:
+            raise ValueError("Only the images of the data can be marked.")
+        bench.marks.set(bench.subject(row) if trial is None else str(trials[trial].subject), concept, value)
 
     @routes.post("/concepts/add")
     def add(wording: Field) -> None:

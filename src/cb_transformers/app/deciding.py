@@ -45,13 +45,18 @@ def highest_activation(config: Any) -> int:
 def deciding_routes(current_task: Callable[[], Any], trials: Trials, workbench: Workbench | None) -> APIRouter:
     routes = APIRouter()
 
-    def start(given: Any) -> dict[str, Any]:
+    def start(given: Any, row: int | None = None) -> dict[str, Any]:
         task = current_task()
         trial, sides = task.trial(given, SHOWN_CONCEPTS), Sides(task.model)
         key, explanation, names = trials.add(trial), trial.explain(), trial.decider.names
         read, kept = trial.reading.concepts[0].tolist(), trial.decider.kept.nonzero()[0].tolist()
         ranked = [names.index(each.name) for each in explanation.concepts] or sorted(kept, key=lambda at: -read[at])
         found = [names[index] for index in sorted(kept, key=lambda at: -read[at])[:SHOWN_CONCEPTS] if read[index]]
+        card = None
+        if workbench and row is not None:
+            card = workbench.card(workbench.subject(row), {"row": row})
+        elif workbench and isinstance(given, str):  # an upload has no path to keep a mark under
+            card = workbench.card(given, {"trial": key})
         return {
             "trial": key,
             "answer": as_html(explanation.blocks()),
@@ -65,7 +70,7 @@ def deciding_routes(current_task: Callable[[], Any], trials: Trials, workbench: 
                 for index in kept
             ],
             "first": next(iter(ranked), None),
-            "marks": workbench and render("trial_marks", found=found, card=workbench.card(given, {"trial": key})),
+            "marks": card and render("trial_marks", found=found, card=card, noun=task.input_name),
         }
 
     def explain_text(text: Annotated[str, Body(embed=True)]) -> dict[str, Any]:
@@ -85,4 +90,10 @@ def deciding_routes(current_task: Callable[[], Any], trials: Trials, workbench: 
 
     page = current_task().app_page
     routes.add_api_route(f"/{page}", explain_text if page == "text" else explain_image, methods=["POST"])
+    if workbench and page == "image":
+
+        @routes.post("/example")
+        def explain_example(row: Annotated[int, Body(embed=True)]) -> dict[str, Any]:
+            return start(workbench.open_image(row), row)
+
     return routes

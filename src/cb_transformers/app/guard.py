@@ -14,7 +14,7 @@ USER = "concepts"
 MAX_MEGABYTES = 50
 HEADERS = {
     "content-security-policy": (
-        "default-src 'self'; img-src data:; style-src 'self' 'unsafe-inline'; frame-ancestors 'self'"
+        "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; frame-ancestors 'self'"
     ),
     "cache-control": "no-store",
 }

@@ -7,11 +7,12 @@ from threading import Lock
 from typing import Any
 
 from ..data.corrections import (
-    COLUMNS,
     WORDS,
     Correction,
+    correction_columns,
     corrections_in,
     corrections_table,
+    subject_columns,
     text_key,
     write_corrections,
 )
@@ -21,12 +22,12 @@ from ..data.table import Table
 class Marks:
     """The file is read again before each mark, so that its other columns, and edits made meanwhile, are kept."""
 
-    def __init__(self, file: Path, encoding: str) -> None:
+    def __init__(self, file: Path, encoding: str, kind: str = "text") -> None:
         if file.suffix.lower() != ".csv":
             raise ValueError(f"The app writes its marks as CSV, so `corrections` must end in .csv, got {file}.")
         if not file.parent.is_dir():
             raise FileNotFoundError(f"There is no folder {file.parent} for `corrections`.")
-        self.file, self.encoding, self._lock = file, encoding, Lock()
+        self.file, self.encoding, self.kind, self._lock = file, encoding, kind, Lock()
         self._read()
 
     def value(self, text: str, concept: str) -> bool | None:
@@ -46,7 +47,10 @@ class Marks:
             own = [row for row, mark in zip(rows, marks, strict=True) if _key(mark) == key]
             if not own:
                 rows += (own := [[""] * width])
-            columns = [*table.text_columns(()), *(table.require(name, "corrections") for name in COLUMNS[1:])]
+            columns = [
+                *subject_columns(table, self.kind),
+                *(table.require(name, "corrections") for name in ("concept", "value")),
+            ]
             for row in own:
                 for column, cell in zip(columns, (text, concept, WORDS[value]), strict=True):
                     row[column] = cell
@@ -54,9 +58,9 @@ class Marks:
             self._read()
 
     def _read(self) -> tuple[Table, list[Correction]]:
-        empty = Table(str(self.file), list(COLUMNS), [], [])
-        table = corrections_table(self.file, self.encoding) if self.file.exists() else empty
-        marks = corrections_in(table)
+        empty = Table(str(self.file), list(correction_columns(self.kind)), [], [])
+        table = corrections_table(self.file, self.encoding, self.kind) if self.file.exists() else empty
+        marks = corrections_in(table, self.kind)
         self._answered = {_key(mark): mark for mark in marks if not math.isnan(mark.value)}
         return table, marks
 

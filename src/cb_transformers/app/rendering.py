@@ -9,7 +9,7 @@ from ..reports.pages import shortened
 from ..text import counted, printable
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, /, **values: Any) -> str:
     return _environment().get_template(f"{template}.html").render(values)
 
 

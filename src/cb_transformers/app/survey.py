@@ -20,7 +20,7 @@ class Survey:
     """Of the rows before `done`, the arrays hold what the model read and decided.
 
     Args:
-        texts: In a random order, so that those read so far are a fair sample.
+        texts: Or `Picture`s. In a random order, so that those read so far are a fair sample.
         labels: As the task's `class_labels` gives them, or None if the table has none.
     """
 
@@ -28,6 +28,8 @@ class Survey:
         self.task, self.texts, self.labels, self.sides = task, texts, labels, Sides(task.model)
         self.config, self.names = task.model.config, task.model.config.concept_names
         self.concepts = np.zeros((len(texts), len(self.names)), np.float32)
+        self.of_images = task.input_name == "image"
+        self.presence = np.zeros(self.concepts.shape if self.of_images else 0, np.float32)
         self.peaks = np.full(self.concepts.shape, -1, np.int32)
         self.answers = np.zeros((len(texts), len(self.sides.names)), bool)
         self.named, self.wrong = (np.zeros(len(texts), bool) for _ in range(2))
@@ -51,11 +53,13 @@ class Survey:
     @torch.no_grad()
     def _read(self, count: int) -> None:
         rows, bottleneck = slice(self.done, min(self.done + count, len(self.texts))), self.task.model.bottleneck
-        reading = self.task.read_texts(self.texts[rows])
+        reading = self.task.read_inputs(self.texts[rows])
         logits, named = reading.decided(bottleneck)
         self.concepts[rows] = reading.concepts.cpu()
         self.named[rows], self.answers[rows] = named.cpu(), self.sides.answers(logits)
         self.numbers[rows] = logits[:, 0].cpu()
+        if self.of_images:
+            self.presence[rows] = self.task.presence(reading.states)
         if reading.peaks is not None:
             self.peaks[rows] = reading.peaks.cpu()
         if self.labels is not None:

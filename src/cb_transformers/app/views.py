@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 
 from ..reports.pages import shortened
+from ..reports.review import images_to_check
 from .survey import Rows, Survey
 from .workbench import Card, Workbench
 
-PAGE_ROWS, EXAMPLES, OPENING_EXAMPLES = 20, 3, 6
+PAGE_ROWS, EXAMPLES, IMAGE_EXAMPLES, OPENING_EXAMPLES = 20, 3, 4, 6
 LISTED_REASONS, LISTED_CONCEPTS = 30, 6
 CONTEXT_CHARACTERS, TEXT_CHARACTERS, CHIP_CHARACTERS = 160, 600, 120
 
 
 @dataclass
 class Row:
-    """`pieces` are the text before the evidence, the evidence, and the text after it."""
+    """`pieces` are the text before the evidence, the evidence, and the text after it. An image has an `address`."""
 
     card: Card
     pieces: tuple[str, str, str]
@@ -24,6 +25,7 @@ class Row:
     answer: str
     label: str | None
     is_wrong: bool
+    address: str | None
 
 
 def shown_row(bench: Workbench, survey: Survey, row: int, concept: int | None = None) -> Row:
@@ -44,7 +46,8 @@ def shown_row(bench: Workbench, survey: Survey, row: int, concept: int | None = 
             shortened(evidence.text, TEXT_CHARACTERS),
             shortened(text[evidence.end :], CONTEXT_CHARACTERS),
         )
-    return Row(card, pieces, names, survey.answer(row), survey.label(row), bool(survey.wrong[row]))
+    address = f"picture?row={row}{'' if concept is None else f'&concept={concept}'}" if survey.of_images else None
+    return Row(card, pieces, names, survey.answer(row), survey.label(row), bool(survey.wrong[row]), address)
 
 
 def _paged(bench: Workbench, survey: Survey, rows: Rows, page: int, concept: int | None = None) -> dict[str, Any]:
@@ -70,11 +73,15 @@ def classes(bench: Workbench, survey: Survey, side: int, concept: int | None, pa
     tops = (survey.concepts[named] * weights).argmax(1)
     ranked = [int(index) for index in np.argsort(-weights, kind="stable") if weights[index] > 0]
     is_single, reasons = concept in ranked, []
+    few = IMAGE_EXAMPLES if survey.of_images else EXAMPLES
+    if survey.of_images:  # whose head has a weight for every concept, also for those that the class never shows
+        is_shown = np.count_nonzero(survey.concepts[named], axis=0)
+        ranked = sorted((each for each in ranked if is_shown[each]), key=lambda each: -(tops == each).sum())
     for index in [each for each in ranked if each == concept] or ranked[:LISTED_REASONS]:
         is_found = survey.concepts[named, index] > 0
         rows = named[is_found][np.argsort(tops[is_found] != index, kind="stable")]
         reason = {"index": index, "weight": weights[index], "top": int((tops[is_found] == index).sum())}
-        listed = _paged(bench, survey, rows if is_single else rows[:EXAMPLES], page, index)
+        listed = _paged(bench, survey, rows if is_single else rows[:few], page, index)
         reasons.append(reason | listed | {"count": len(rows)})
     return {
         "side": side,
@@ -82,6 +89,20 @@ def classes(bench: Workbench, survey: Survey, side: int, concept: int | None, pa
         "named": len(named),
         "reasons": reasons,
         "is_single": is_single,
+    }
+
+
+def grid(bench: Workbench, survey: Survey, concept: int | None, page: int, **_: Any) -> dict[str, Any]:
+    """The images whose marks would teach most about one concept."""
+    if not survey.of_images or concept not in range(len(survey.names)):
+        raise ValueError("The model has no such concept of images.")
+    rows = np.array(images_to_check(survey.presence[: survey.done, concept]))
+    name = survey.names[concept]
+    is_confirmed = name not in survey.task.model.unconfirmed_concepts
+    return _paged(bench, survey, rows, page, concept) | {
+        "concept": concept,
+        "name": name,
+        "is_confirmed": is_confirmed,
     }
 
 
@@ -96,6 +117,7 @@ def wrong(bench: Workbench, survey: Survey, page: int, **_: Any) -> dict[str, An
 def concepts(bench: Workbench, survey: Survey, **_: Any) -> dict[str, Any]:
     draft, found, listed = bench.draft, (survey.concepts[: survey.done] > 0).sum(0), []
     columns = {(each.name, each.description): column for column, each in enumerate(survey.config.concepts)}
+    unconfirmed = set(survey.task.model.unconfirmed_concepts if survey.of_images else ())
     for each in draft.concepts:
         if each.name in survey.task.model.removed_concepts:
             continue
@@ -104,6 +126,8 @@ def concepts(bench: Workbench, survey: Survey, **_: Any) -> dict[str, Any]:
             {
                 "concept": each,
                 "leaning": None if column is None else survey.sides.leaning(column),
+                "column": column,
+                "is_unconfirmed": column is not None and each.name in unconfirmed,
                 "found": None if column is None else int(found[column]),
                 "is_reworded": each.name in draft.original and each != draft.original[each.name],
             }
@@ -137,4 +161,4 @@ def changes(bench: Workbench, survey: Survey, page: int, **_: Any) -> dict[str, 
     }
 
 
-VIEWS: dict[str, Any] = {view.__name__: view for view in (classes, unnamed, wrong, concepts, changes)}
+VIEWS: dict[str, Any] = {view.__name__: view for view in (classes, grid, unnamed, wrong, concepts, changes)}

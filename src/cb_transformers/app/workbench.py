@@ -1,4 +1,4 @@
-"""A text model, a table, and what a person has done to them: marks, edited concepts, and a retrained model."""
+"""A classifier, its data, and what a person has done to them: marks, edited concepts, and a retrained model."""
 
 import re
 import shutil
@@ -9,9 +9,10 @@ from threading import Lock, Thread
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from PIL import Image
 
 from ..api import load_model
-from ..data.corrections import COLUMNS, write_corrections
+from ..data.corrections import correction_columns, write_corrections
 from ..data.table import TableFormat
 from ..pretrained.sharing import model_name
 from ..tasks import task_of
@@ -33,7 +34,7 @@ class Edits(NamedTuple):
 
 @dataclass
 class Card:
-    """A text that can be marked. `place` is how the page refers to it."""
+    """A text or an image that can be marked. `place` is how the page refers to it."""
 
     text: str
     place: dict[str, Any]
@@ -47,8 +48,8 @@ class Workbench:
     """Each retraining starts from the original model, with all the edits, so any of them can be taken back.
 
     Args:
-        model: A text model that was loaded from a folder or the Hub.
-        data: The table that it trained on.
+        model: A classifier that was loaded from a folder or the Hub.
+        data: The table or the images that it trained on.
         corrections: The file of marks; by default one named after the model, in the working directory.
         **options: Those of `train`, among them the fields of `TableFormat`.
     """
@@ -56,12 +57,17 @@ class Workbench:
     def __init__(self, model: Any, data: str, corrections: Path | None = None, **options: Any) -> None:
         task, self.name = task_of(model, "app"), model_name(model).rpartition("/")[2]
         form = TableFormat(**{each.name: options[each.name] for each in fields(TableFormat) if each.name in options})
-        texts, labels = task.load_texts(data, form)
+        texts, labels = task.load_inputs(data, form)
         self.data, self.table_rows = data, len(texts)
-        self.marks = Marks(corrections or Path(f"{self.name}-corrections.csv"), form.encoding)
+        self.marks = Marks(corrections or Path(f"{self.name}-corrections.csv"), form.encoding, task.input_name)
         self.draft = Draft(self.marks.file.with_suffix(".concepts.yaml"), model.config.concepts)
-        self.options = options | {"start_from": model.name_or_path, "task": task.name, "teacher": model.config.teacher}
-        if model.config.is_regression and not model.config.teacher:
+        teacher = getattr(model.config, "teacher", None)
+        self.options: dict[str, Any] = options | {
+            "start_from": model.name_or_path,
+            "task": task.name,
+            "teacher": teacher,
+        }
+        if model.config.is_regression and not teacher:
             self.options["label_column"] = form.label_column or model.config.class_names[0]
         order = np.random.default_rng(0).permutation(len(texts))[:MOST_ROWS]
         self.original = self.survey = Survey(
@@ -83,6 +89,17 @@ class Workbench:
             survey.stop()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
+    def subject(self, row: int) -> Any:
+        if not 0 <= row < len(self.survey.texts):
+            raise ValueError(f"The table has no row {row}.")
+        return self.survey.texts[row]
+
+    def open_image(self, row: int) -> Image.Image:
+        if not self.survey.of_images:
+            raise ValueError("The model reads texts.")
+        picture = self.subject(row)
+        return picture.images.open(picture.row)
+
     def card(self, text: str, place: dict[str, Any]) -> Card:
         return Card(text, place, self.marks)
 
@@ -100,7 +117,8 @@ class Workbench:
             options = self.options | {"concepts": concepts}
             if edits.marks:
                 options["corrections"] = folder / "corrections.csv"
-                write_corrections(options["corrections"], COLUMNS, sorted(edits.marks), self.marks.encoding)
+                header = correction_columns(self.marks.kind)
+                write_corrections(options["corrections"], header, sorted(edits.marks), self.marks.encoding)
             self.running, self.news, self.has_failed = Retraining(self.data, folder, options), "", False
             self._follower = Thread(target=self._follow, args=(self.running, edits), daemon=True)
             self._follower.start()

@@ -240,16 +240,18 @@ def export(model: ModelName, out: Annotated[Path, flag("The new ONNX file.")]) -
 @command(cbt.TableFormat)
 def review(
     model: ModelName,
-    data: Annotated[str, typer.Argument(help="The model's training rows, or other texts like them.")],
+    data: Annotated[str, typer.Argument(help="The model's training rows, or others like them.")],
     out: Annotated[Path, flag("The new CSV file.")],
     count: Annotated[int, flag("How many questions to list.", min=1)] = 100,
     corrections: Annotated[str | None, flag("Earlier answers, to keep in the file and not ask for again.")] = None,
+    html: Annotated[Path | None, flag("For images, also write a page that shows them.")] = None,
     device: Device = None,
     **table: Any,
 ) -> None:
     """List the readings whose answers would teach most, as a corrections table to fill in."""
-    cbt.review(cbt.load_model(model, device), data, out, count=count, corrections=corrections, **table)
-    note(f"Wrote {out}. In its column 'value', answer yes or no: does the text have the concept?")
+    check_html(html)
+    cbt.review(cbt.load_model(model, device), data, out, count=count, corrections=corrections, html=html, **table)
+    note(f"Wrote {out}. In its column 'value', answer yes or no: is the concept there?")
     note("Then pass the file to `train --corrections`.")
 
 
@@ -257,7 +259,7 @@ def review(
 @command(cbt.TableFormat)
 def launch_app(
     model: ModelName,
-    data: Annotated[str | None, typer.Argument(help="A text model's training table, to correct it with.")] = None,
+    data: Annotated[str | None, typer.Argument(help="A classifier's training data, to correct it with.")] = None,
     corrections: Annotated[Path | None, flag("The CSV file of your marks: MODEL-corrections.csv.")] = None,
     eval: Annotated[str | None, flag("Validation rows for retraining, as in `train`.", panel="Data")] = None,
     scorer: Annotated[str | None, flag("What labels a new concept, as in `train`.")] = None,

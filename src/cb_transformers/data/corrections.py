@@ -1,4 +1,4 @@
-"""A corrections table: people's answers to whether a text has a concept, a row each."""
+"""A corrections table: people's answers to whether a text or an image has a concept, a row each."""
 
 import csv
 import io
@@ -16,15 +16,17 @@ from ..text import fold, from_spreadsheet, in_spreadsheet
 from .grids import NoHeaderError
 from .labeled import concept_cells
 from .sources import Source, read_table, source_name
-from .table import TEXT_NAMES, Table, TableFormat
+from .table import PATH_NAMES, TEXT_NAMES, Table, TableFormat
 
-COLUMNS = ("text", "concept", "value")
 WORDS: dict[float | None, str] = {1: "yes", 0: "no", None: ""}
-NEEDED = "Corrections need the columns text, concept and value."
+# By the kind of input, the names of the column that says which one a row is about. The first is written.
+SUBJECT_NAMES = {"text": ("text", *TEXT_NAMES), "image": ("path", *PATH_NAMES)}
 MAX_CORRECTIONS = 20_000
 
 
 class Correction(NamedTuple):
+    """For an image, `text` is its path."""
+
     text: str
     concept: str
     value: float
@@ -43,32 +45,45 @@ def text_key(text: str) -> str:
     return fold(in_spreadsheet(text.replace("\r\n", "\n")))
 
 
-def corrections_table(source: Source, encoding: str) -> Table:
+def correction_columns(kind: str) -> tuple[str, str, str]:
+    return SUBJECT_NAMES[kind][0], "concept", "value"
+
+
+def corrections_table(source: Source, encoding: str, kind: str = "text") -> Table:
+    needed = "Corrections need the columns {}, {} and {}.".format(*correction_columns(kind))
     try:
-        table = read_table(source, TableFormat(encoding=encoding), [TEXT_NAMES, ["concept"], ["value"]])
+        table = read_table(source, TableFormat(encoding=encoding), [SUBJECT_NAMES[kind], ["concept"], ["value"]])
     except NoHeaderError as error:  # whose advice is about flags that apply to the data alone
-        raise ValueError(f"{str(error).partition(' Name the columns')[0]} {NEEDED}") from None
-    if missing := [name for name in COLUMNS[1:] if table.find(name) is None]:
-        raise ValueError(f"{table.source} has no column {missing[0]!r}. {NEEDED}")
+        raise ValueError(f"{str(error).partition(' Name the columns')[0]} {needed}") from None
+    missing = [name for name in ("concept", "value") if table.find(name) is None]
+    if missing := missing + ["path"] * (kind == "image" and not subject_columns(table, kind)):
+        raise ValueError(f"{table.source} has no column {missing[0]!r}. {needed}")
     if len(table.rows) > MAX_CORRECTIONS:
         raise ValueError(f"{table.source} has more rows than the limit of {MAX_CORRECTIONS:,} corrections.")
     return table
 
 
-def corrections_in(table: Table) -> list[Correction]:
+def subject_columns(table: Table, kind: str) -> list[int]:
+    if kind == "text":
+        return table.text_columns(())
+    return [column for name in SUBJECT_NAMES[kind] if (column := table.find(name)) is not None][:1]
+
+
+def corrections_in(table: Table, kind: str = "text") -> list[Correction]:
     """One for each row. Its value is NaN if the row is not answered."""
-    texts, concepts = table.texts(table.text_columns(())), table.texts([table.require("concept", "corrections")])
+    texts, concepts = table.texts(subject_columns(table, kind)), table.texts([table.require("concept", "corrections")])
     rows = zip(texts, concepts, concept_cells(table, table.find("value")), strict=True)
     found = [Correction(*cells, table.place(row)) for row, cells in enumerate(rows)]
     for each in found:
         if not math.isnan(each.value) and not (each.text and each.concept):
-            raise ValueError(f"{each.place} has a value, but no {'concept' if each.text else 'text'}.")
+            raise ValueError(f"{each.place} has a value, but no {'concept' if each.text else SUBJECT_NAMES[kind][0]}.")
     return found
 
 
-def read_corrections(source: Source, encoding: str) -> list[Correction]:
+def read_corrections(source: Source, encoding: str, kind: str = "text") -> list[Correction]:
     """The rows that are answered."""
-    found = [each for each in corrections_in(corrections_table(source, encoding)) if not math.isnan(each.value)]
+    table = corrections_table(source, encoding, kind)
+    found = [each for each in corrections_in(table, kind) if not math.isnan(each.value)]
     if not found:
         raise ValueError(f"No row of {source_name(source)} is answered. Write yes or no in its column 'value'.")
     return found
@@ -86,7 +101,7 @@ def answers_for(corrections: Iterable[Correction], names: Sequence[str], known_t
         text = spelling.setdefault(text_key(each.text), from_spreadsheet(each.text))
         if (earlier := given.setdefault((text, column), each)).value != each.value:
             raise ValueError(
-                f"{each.place} and {earlier.place} give one text different values for {names[column]!r}. Delete one."
+                f"{each.place} and {earlier.place} give one input different values for {names[column]!r}. Delete one."
             )
     rows = {text: row for row, text in enumerate(dict.fromkeys(text for text, _ in given))}
     labels = np.full((len(rows), len(names)), np.nan, dtype=np.float32)

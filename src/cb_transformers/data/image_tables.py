@@ -56,7 +56,7 @@ def _read(file: str | os.PathLike, form: TableFormat) -> Table:
         return read_table(file, form, [])
 
 
-def _parts(path: str) -> tuple[str, ...]:
+def path_parts(path: str) -> tuple[str, ...]:
     """Lists of files travel between systems that differ in slashes, letter case and accents' encoding."""
     return Path(unicodedata.normalize("NFC", path).replace("\\", "/").casefold()).parts
 
@@ -65,10 +65,10 @@ def _matching_rows(table: Table, column: int, paths: Sequence[str | None]) -> li
     """For each image, the table's rows that name the end of its path."""
     listed = defaultdict(list)
     for row, file in enumerate(path_cells(table, column)):
-        listed[_parts(file)].append(row)
+        listed[path_parts(file)].append(row)
     matches, taken = [], dict[int, str | None]()
     for path in paths:
-        parts = _parts(os.path.abspath(path)) if path else ()
+        parts = path_parts(os.path.abspath(path)) if path else ()
         matches.append(next((listed[parts[start:]] for start in range(len(parts)) if parts[start:] in listed), []))
         if matches[-1] and (other := taken.setdefault(matches[-1][0], path)) != path:
             raise ValueError(f"{table.place(matches[-1][0])} could mean {other} or {path}. Add its folder.")

@@ -71,7 +71,14 @@ class ImageColumn:
         return len(self._rows)
 
     def paths(self) -> list[str | None]:
-        return [self._cell(row)[0] for row in range(len(self))]
+        return [self.cell(row)[0] for row in range(len(self))]
+
+    def names(self) -> list[str]:
+        """What a table calls each image: its path, or if it is no file, the start of its digest."""
+        cells = map(self.cell, range(len(self)))
+        return [
+            str(path) if content is None else f"#{hashlib.sha256(content).hexdigest()[:16]}" for path, content in cells
+        ]
 
     def digests(self, rows: Sequence[int] | None = None) -> list[str]:
         """A hash of each file's content. It reads the headers too, to find most bad files before any slow work."""
@@ -94,7 +101,7 @@ class ImageColumn:
         with _reading(*self._source(row)) as (_, image):
             return _decoded(image)
 
-    def _cell(self, row: int) -> tuple[str | None, bytes | None]:
+    def cell(self, row: int) -> tuple[str | None, bytes | None]:
         cell = self._rows[row][self._column][0].as_py()
         if isinstance(cell, str):
             return cell, None
@@ -103,7 +110,7 @@ class ImageColumn:
         raise ValueError(f"Row {row} of the column {self._column!r} holds {cell!r:.80}, which is not an image.")
 
     def _source(self, row: int) -> tuple[str, bytes | None]:
-        path, content = self._cell(row)
+        path, content = self.cell(row)
         return str(path) if content is None else f"in row {row} of the column {self._column!r}", content
 
 

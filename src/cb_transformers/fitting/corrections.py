@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..modeling.modeling_cbllm_classifier import UNREAD
+from ..modeling.bottleneck import UNREAD
 
 # In answers: what all other rows count for, and the most that one of them does.
 OTHERS_WEIGHT, MOST_ROW_WEIGHT = 250.0, 0.1

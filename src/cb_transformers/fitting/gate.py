@@ -1,4 +1,4 @@
-"""The image classifier's closed-form fits, on `(images, width)` unit embeddings."""
+"""The closed-form fits of the image classifier's gate, on `(images, width)` unit embeddings."""
 
 import torch
 from torch import Tensor
@@ -6,8 +6,7 @@ from torch import Tensor
 from ..modeling.modeling_viral import VIRALBottleneck, soft_gate
 
 # In units of the features' mean variance.
-DIRECTION_RIDGE, GATE_RIDGE = 3.0, 1.0
-FEWEST_LABELS = 10
+GATE_RIDGE = 1.0
 # How many logits the gate starts by putting between an absent concept and a clearly present one.
 STARTING_MARGIN = 16.0
 
@@ -47,29 +46,12 @@ def standardize_similarities(bottleneck: VIRALBottleneck, embeds: Tensor) -> Non
 
 
 @torch.no_grad()
-def fit_directions(bottleneck: VIRALBottleneck, embeds: Tensor, concept_labels: Tensor) -> Tensor:
-    """Make each concept's presence the prediction of its labels. Return which concepts had enough of them."""
-    known = ~concept_labels.isnan()
-    # Labels that are all alike and leave rows out are more likely a list of the positives than a constant.
-    varies = concept_labels.nan_to_num(0).amax(0) > concept_labels.nan_to_num(1).amin(0)
-    usable = (known.sum(0) >= FEWEST_LABELS) & (varies | known.all(0))
-    for rows in known.T[usable].unique(dim=0) if usable.any() else ():
-        columns = usable & (known == rows[:, None]).all(0)
-        weight, bias = ridge_regression(embeds[rows], concept_labels[rows][:, columns], DIRECTION_RIDGE)
-        length = weight.norm(dim=1).clamp(min=1e-3)
-        bottleneck.concept_embeddings[columns] = (weight / length[:, None]).to(embeds)
-        bottleneck.similarity_floor[columns] = (-bias / length).to(embeds)
-        bottleneck.similarity_scale[columns] = (1 / length).to(embeds)
-    return usable
-
-
-@torch.no_grad()
 def start_gate(bottleneck: VIRALBottleneck, embeds: Tensor, members: Tensor) -> None:
     """Start the gate on the concepts that are most present in images like this one, in its `members` classes.
 
     A class's mean is a truer guide than one image's cosines, and a hard gate explores too little to find it.
     """
-    class_means = members.T @ bottleneck.presence(embeds) / members.sum(0).clamp(min=1)[:, None]
+    class_means = members.T @ bottleneck.presence(embeds).clamp(-1, 2) / members.sum(0).clamp(min=1)[:, None]
     targets = members @ class_means / members.sum(1, keepdim=True).clamp(min=1)
     weight, bias = ridge_regression(bottleneck.standardize(embeds), STARTING_MARGIN * targets, GATE_RIDGE)
     bottleneck.gate.weight.copy_(weight)
@@ -79,7 +61,7 @@ def start_gate(bottleneck: VIRALBottleneck, embeds: Tensor, members: Tensor) -> 
 @torch.no_grad()
 def fit_concept_offsets(bottleneck: VIRALBottleneck, embeds: Tensor) -> None:
     config = bottleneck.config
-    even_share = min(1.0, config.concepts_per_image / int(bottleneck.kept.sum()))
+    even_share = min(1.0, config.concepts_per_image / max(1, int(bottleneck.usable.sum())))
     largest_share = 1 - config.concept_spread * (1 - even_share)
     logits = bottleneck.gate_logits(embeds, bottleneck.presence(embeds))
     offsets = concept_offsets(logits, config.concepts_per_image, largest_share, bottleneck.concept_offset)

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from datasets import Dataset
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -22,6 +24,9 @@ DEFAULT_CAPTIONER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = "Describe what you see: the colours, patterns, shapes and parts of the main subject, and its surroundings."
 CAPTION_TOKENS = 64
 CAPTION_COLUMNS = ("captions", "caption")
+# So many a class, as far as that gives a total in this range.
+CAPTIONS_PER_CLASS, FEWEST_CAPTIONS, MOST_CAPTIONS = 10, 200, 1000
+FEWEST_CAPTIONS_PER_CLASS = 2
 
 
 def own_captions(data: Dataset) -> list[list[str]]:
@@ -122,3 +127,29 @@ class Captioner(LocalModel):
     def _generate(self, inputs: Any, max_new_tokens: int) -> Tensor:
         inputs = inputs.to(self.device, self.dtype)
         return self.model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False)
+
+
+def as_captioner(captioner: str | os.PathLike | Captioner | None, device: torch.device | None = None) -> Captioner:
+    return captioner if isinstance(captioner, Captioner) else Captioner(captioner or DEFAULT_CAPTIONER, device=device)
+
+
+def class_samples(captions: Sequence[Sequence[str]], members: NDArray[np.bool_], seed: int) -> list[list[int]]:
+    """Each class's rows in a random order, those with captions first."""
+    order = np.array(sorted(np.random.default_rng(seed).permutation(len(captions)), key=lambda row: not captions[row]))
+    return [order[column[order]].tolist() for column in members.T]
+
+
+def captions_a_class(classes: int, given: int | None) -> int:
+    if given is not None and given < 1:
+        raise ValueError(f"`captions_per_class` must be at least 1, got {given}.")
+    total = min(max(CAPTIONS_PER_CLASS * classes, FEWEST_CAPTIONS), MOST_CAPTIONS)
+    return given or max(FEWEST_CAPTIONS_PER_CLASS, total // classes)
+
+
+def with_written_captions(
+    captions: list[list[str]], images: ImageColumn, samples: Sequence[Sequence[int]], count: int, captioner: Captioner
+) -> list[list[str]]:
+    """Describe the first `count` images of each class that has no captions."""
+    due = sorted({row for sample in samples if sample and not captions[sample[0]] for row in sample[:count]})
+    written = dict(zip(due, captioner.caption(images, due) if due else (), strict=True))
+    return [[written[row]] if written.get(row) else own for row, own in enumerate(captions)]

@@ -5,17 +5,18 @@ import hashlib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from datasets import Dataset
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedModel
 
 from ..data.images import ImageColumn
 from ..modeling.checkpoints import offloaded_weights
-from ..modeling.modeling_viral import embed_pixels, find_image_processor
+from ..modeling.modeling_viral import embed_pixels, find_image_processor, patch_states
 from ..pretrained import VIRALForImageClassification
 from ..pretrained.backbones import embed_texts, evaluating, vision_tower
 from .cache import cached_map
@@ -23,6 +24,16 @@ from .local_model import LocalModel
 
 DEFAULT_ENCODER = "google/siglip-base-patch16-224"
 EMBEDDING_BATCH_SIZE = 16
+EMBEDDING = "Embedding images"
+# Of the images whose patches are kept: 650 for SigLIP base.
+PATCH_BYTES = 196_000_000
+
+
+class Sight(NamedTuple):
+    """`(images, width)` unit vectors, and the `(images, patches, width)` states that they were pooled from."""
+
+    embeds: Tensor
+    patches: Tensor
 
 
 def embed_pictures(model: VIRALForImageClassification, data: Dataset, *, image_column: str = "image") -> Tensor:
@@ -62,22 +73,60 @@ class ImageEmbedder:
         """Unit vectors for `rows`, by default all. The files are checked first, and copies are embedded once."""
         digests, open_image = images.by_digest(rows)
         return cached_vectors(
-            lambda batch: self.compute([self.pixels(open_image(digest)) for digest in batch]),
+            lambda batch: self.compute([self.pixels(open_image(digest)) for digest in batch]).embeds,
             digests,
             self.identity,
-            "Embedding images",
+            EMBEDDING,
         )
+
+    def patch_sample(self, images: ImageColumn) -> tuple[Sight, Tensor]:
+        """A fixed sample in half precision, and each one's rows and columns. `embed` then has these cached too."""
+        config, embeds = self.tower.config, dict[str, Tensor]()
+        places = getattr(config, "num_patches", None) or (config.image_size // config.patch_size) ** 2
+        rows = np.random.default_rng(0).permutation(len(images))[: PATCH_BYTES // (2 * places * config.hidden_size)]
+        digests, open_image = images.by_digest(rows.tolist())
+
+        def with_grids(batch: list[str]) -> Tensor:
+            sight = self.compute(pixels := [self.pixels(open_image(digest)) for digest in batch])
+            embeds.update(zip(batch, sight.embeds, strict=True))
+            grids = torch.tensor([self.grid(each) for each in pixels]).to(sight.patches)
+            return torch.cat([grids, sight.patches.flatten(1)], dim=1)
+
+        found = cached_vectors(with_grids, digests, self.identity, "Reading patches", "<f2")
+        if embeds:
+            cached_vectors(
+                lambda batch: torch.stack(list(map(embeds.__getitem__, batch))), list(embeds), self.identity, EMBEDDING
+            )
+        patches = found[:, 2:].unflatten(1, (-1, config.hidden_size))
+        return Sight(self.embed(images, rows.tolist()), patches), found[:, :2].long()
+
+    def grid(self, pixels: Mapping[str, Tensor]) -> tuple[int, int]:
+        """An image's rows and columns of patches. Any further patches are padding."""
+        if "spatial_shapes" in pixels:
+            rows, columns = pixels["spatial_shapes"][0].tolist()
+        else:
+            rows, columns = (side // self.tower.config.patch_size for side in pixels["pixel_values"].shape[-2:])
+        return rows, columns
 
     def pixels(self, image: Any) -> Mapping[str, Tensor]:
         """One at a time, so that a batch of large photographs is never in memory whole."""
         return self.processor([image], return_tensors="pt")
 
-    def compute(self, pixels: Collection[Mapping[str, Tensor]]) -> Tensor:
+    def compute(self, pixels: Collection[Mapping[str, Tensor]]) -> Sight:
         # Under a `device_map` that put the tower on disk, its hooks move the inputs.
         device = torch.device("cpu") if self.tower.device.type == "meta" else self.tower.device
         inputs = {name: torch.cat([each[name] for each in pixels]).to(device) for name in next(iter(pixels))}
         with evaluating(self.tower), torch.autocast(device.type, enabled=False):
-            return embed_pixels(self.tower, self.projection, **inputs)[0]
+            embeds, outputs = embed_pixels(self.tower, self.projection, **inputs)
+            return Sight(embeds, patch_states(self.tower, outputs).float())
+
+    def embed_each(self, patches: Tensor) -> Tensor | None:
+        """Each patch as if it were a whole image. CLIP has no such head, and its patches do not follow texts."""
+        if not hasattr(self.tower, "head"):
+            return None
+        with evaluating(self.tower):
+            alone = patches.flatten(0, 1)[:, None].to(self.tower.head.probe)
+            return F.normalize(self.tower.head(alone).float(), dim=-1).unflatten(0, patches.shape[:2]).cpu()
 
     @cached_property
     def identity(self) -> str:
@@ -110,9 +159,11 @@ class DualEncoder(LocalModel):
         return cached_vectors(compute, texts, self.identity, "Embedding phrases")
 
 
-def cached_vectors(compute: Callable[[list[str]], Tensor], items: Sequence[str], identity: str, task: str) -> Tensor:
+def cached_vectors(
+    compute: Callable[[list[str]], Tensor], items: Sequence[str], identity: str, task: str, dtype: str = "<f4"
+) -> Tensor:
     def encoded(batch: list[str]) -> list[str]:
-        return [base64.b64encode(row.tobytes()).decode() for row in compute(batch).cpu().numpy().astype("<f4")]
+        return [base64.b64encode(row.tobytes()).decode() for row in compute(batch).cpu().numpy().astype(dtype)]
 
     answers = cached_map(encoded, items, identity=[task, identity], batch_size=EMBEDDING_BATCH_SIZE, task=task)
-    return torch.from_numpy(np.stack([np.frombuffer(base64.b64decode(answer), "<f4") for answer in answers]))
+    return torch.from_numpy(np.stack([np.frombuffer(base64.b64decode(answer), dtype) for answer in answers]))

@@ -19,7 +19,7 @@ from ..data.archives import class_name
 from ..data.columns import read_classes
 from ..data.images import ImageColumn
 from ..text import letter_words
-from .captions import Captioner, own_captions
+from .captions import Captioner, as_captioner, captions_a_class, class_samples, own_captions, with_written_captions
 from .embeddings import DualEncoder
 
 LONGEST_PHRASE = 3
@@ -46,7 +46,6 @@ BREAKS = set(
 )
 NEGATIONS = {"no", "not", "without"}
 
-MOST_CAPTIONS, CAPTIONS_PER_CLASS, FEWEST_CAPTIONS_PER_CLASS = 1000, 10, 2
 COMPARED_PER_CLASS = 30
 PHRASES_PER_CONCEPT = 3
 # Phrases whose cosines correlate more closely over the images are one concept to the encoder.
@@ -142,7 +141,7 @@ def select_rationales(
         captioner: Describes the classes that have no captions: a `Captioner`, or its model's Hub name or folder.
         encoder: The Hub name or folder of the dual encoder that the model will be built on; by default SigLIP base.
         concepts_per_class: The most concepts to keep for a class: 10, or fewer past 60 classes.
-        captions_per_class: How many images of a class the captioner describes: 10, or fewer past 100 classes.
+        captions_per_class: How many images of a class the captioner describes: 10, or as many as make 200 to 1,000.
         image_column: The column of images.
         label_column: The column of labels.
         seed: The seed of the samples of images.
@@ -155,36 +154,25 @@ def select_rationales(
         concepts = cbt.select_rationales(images).concepts
         ```
     """
-    for name, value in (("concepts_per_class", concepts_per_class), ("captions_per_class", captions_per_class)):
-        if value is not None and value < 1:
-            raise ValueError(f"`{name}` must be at least 1, got {value}.")
+    if concepts_per_class is not None and concepts_per_class < 1:
+        raise ValueError(f"`concepts_per_class` must be at least 1, got {concepts_per_class}.")
     if not isinstance(encoder, DualEncoder):
         encoder = DualEncoder() if encoder is None else DualEncoder(encoder)
     images, captions = ImageColumn(data, image_column), own_captions(data)
     classes, members = read_classes(data, label_column)
     wanted = concepts_per_class or min(10, max(2, 600 // len(classes)))
-    described = captions_per_class or min(
-        CAPTIONS_PER_CLASS, max(FEWEST_CAPTIONS_PER_CLASS, MOST_CAPTIONS // len(classes))
-    )
+    described = captions_a_class(len(classes), captions_per_class)
 
-    order = sorted(np.random.default_rng(seed).permutation(len(data)).tolist(), key=lambda row: not captions[row])
-    samples = [np.array(order)[column[order]][: max(described, COMPARED_PER_CLASS)].tolist() for column in members.T]
-    rows = sorted({row for sample in samples for row in sample})
+    samples = class_samples(captions, members, seed)
+    rows = sorted({row for sample in samples for row in sample[: max(described, COMPARED_PER_CLASS)]})
     embeds = encoder.images.embed(images, rows)
-
-    if due := sorted({row for sample in samples if sample and not captions[sample[0]] for row in sample[:described]}):
-        if not isinstance(captioner, Captioner):
-            captioner = (
-                Captioner(device=encoder.device) if captioner is None else Captioner(captioner, device=encoder.device)
-            )
-        for row, caption in zip(due, captioner.caption(images, due), strict=True):
-            captions[row] = [caption]
+    captions = with_written_captions(captions, images, samples, described, as_captioner(captioner, encoder.device))
 
     members = members[rows]
     said = [{phrase for caption in captions[row] for phrase in caption_phrases(caption)} for row in rows]
     phrases = _candidates(said, members, ClassNames(classes), PHRASES_PER_CONCEPT * wanted)
     if not phrases:
-        example = next(caption for each in captions for caption in each)
+        example = next((caption for each in captions for caption in each), "")
         raise ValueError(f"The captions, such as {example[:200]!r}, hold no phrase but the classes' names.")
     cosines = embeds @ encoder.embed_texts(phrases).T
     mentions = torch.tensor([[phrase in each for phrase in phrases] for each in said])

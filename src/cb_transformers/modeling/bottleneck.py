@@ -23,6 +23,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Real
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,8 @@ from .configuration_concepts import ConceptConfig, concept_index
 
 # The length of a typical standardized state. Fixing it lets one learning rate suit backbones of any width and scale.
 STANDARD_NORM = 8.0
+# A concept's logit where there is nothing to read. An infinite one would make the losses NaN.
+UNREAD = -30.0
 
 RowIntervention = Mapping[str, float | str]
 Intervention = str | RowIntervention | Sequence[RowIntervention | None] | Tensor
@@ -108,6 +111,53 @@ class ConceptBottleneck(Bottleneck):
     def activate(self, logits: Tensor) -> Tensor:
         logits = logits.masked_fill(self.kept == 0, -math.inf)
         return logits.softmax(-1) if self.exclusive else logits.sigmoid()
+
+
+class Decision(NamedTuple):
+    """The fields of a classifier's output that share these names."""
+
+    logits: Tensor
+    named: Tensor
+    concepts: Tensor
+    predicted_concepts: Tensor
+
+
+class Naming(nn.Module):
+    """Chooses between the concepts' head and a plain one, by the concepts alone.
+
+    Buffers:
+        certainty: The least activation of a named decision's strongest reason.
+        margin: The least lead of a named decision, in logits. It is 0 until it is fitted, after training.
+    """
+
+    head: nn.Linear
+    thresholds: Tensor | None
+    certainty: Tensor
+    margin: Tensor
+
+    def choose(
+        self, predicted: Tensor, concepts: Tensor, logits: Tensor, plain_logits: Tensor, is_edited: Tensor
+    ) -> Decision:
+        """The plain head would take no notice of a concept that `is_edited`: one that was removed or set."""
+        named = is_edited.any(-1) | (self.leads(concepts, logits) >= self.margin)
+        return Decision(torch.where(named[:, None], logits, plain_logits), named, concepts, predicted)
+
+    def leads(self, concepts: Tensor, logits: Tensor) -> Tensor:
+        """How far the head's `logits` are from another answer, or -1 where a label's strongest reason is not sure."""
+        if self.thresholds is None:
+            (best, runner_up), labels = (top := logits.topk(2)).values.unbind(1), top.indices[:, 0]
+            return torch.where(self._is_sure(self.head.weight[labels], concepts), best - runner_up, -1)
+        beyond = logits - self.thresholds.logit(eps=1e-7)
+        has_reasons = (self._is_sure(self.head.weight, concepts[:, None]) | (beyond <= 0)).all(-1)
+        return torch.where(has_reasons & (beyond > 0).any(-1), beyond.abs().amin(-1), -1)
+
+    def _is_sure(self, weights: Tensor, concepts: Tensor) -> Tensor:
+        parts, is_sure = (weights * concepts).clamp(min=0), concepts >= self.certainty
+        return (parts * is_sure).amax(-1) > (parts * ~is_sure).amax(-1)
+
+
+def or_set(is_removed: Tensor, rule: Tensor | None) -> Tensor:
+    return is_removed if rule is None else is_removed | (rule[:, 0] != 0) | (rule[:, 1] != 1)
 
 
 def apply_rule(concepts: Tensor, rule: Tensor | None) -> Tensor:

@@ -89,6 +89,7 @@ class ConceptConfig(PreTrainedConfig):
         "loss_terms",
         "named",
         "evidence_tokens",
+        "evidence_patches",
     ]
 
     concept_names: list[str] = ()  # type: ignore[assignment]  # a dataclass default must be immutable
@@ -157,12 +158,14 @@ class ClassifierConfig(ConceptConfig):
     Args:
         ordered_labels: Whether the user gave the order of the classes, so that a bare number may stand for one.
         head_fit: The `penalty`, `concepts_per_class` and `class_weights` with which `fit_head` fits by default.
+        held_out: A hash of the rows that `train` kept for validation, by which it knows them when it goes on.
     """
 
     problem_types: ClassVar[tuple[str, ...]] = ("single_label_classification", "multi_label_classification")
 
     ordered_labels: bool | None = None
     head_fit: dict[str, Any] | None = None
+    held_out: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)

@@ -13,7 +13,7 @@ from transformers import AutoModel, PreTrainedTokenizerBase
 from transformers import initialization as init
 from transformers.utils import ModelOutput, can_return_tuple
 
-from .bottleneck import ConceptBottleneck, Intervention, apply_rule
+from .bottleneck import UNREAD, ConceptBottleneck, Decision, Intervention, Naming, apply_rule, or_set
 from .configuration_concepts import CBLLMConfig, ClassifierConfig
 from .losses import classification_loss, concept_loss, elastic_net, known_targets, masked_mean, squared_loss
 from .modeling_concepts import (
@@ -28,8 +28,6 @@ from .pipelines import register_text_pipeline
 
 # What a concept's logit is until it is trained: a probability of about 0.01.
 ABSENT = -4.6
-# Its logit where there is nothing to read. An infinite one would make the losses NaN.
-UNREAD = -30.0
 NO_LEAD = 1e4
 MOST_WINDOWS = 256
 
@@ -45,7 +43,6 @@ class CBLLMSequenceClassificationConfig(CBLLMConfig, ClassifierConfig):
         text_columns: The columns of a table that `train` read, and that `predict` reads again.
         teacher: The name of the model whose answers it learned, if it is a stand-in for one.
         languages: The ISO codes of the languages of its training texts, commonest first.
-        held_out: A hash of the texts that `train` kept for validation, by which it knows them when it goes on.
     """
 
     model_type = "cbllm_sequence_classification"
@@ -58,7 +55,6 @@ class CBLLMSequenceClassificationConfig(CBLLMConfig, ClassifierConfig):
     text_columns: list[str] | None = None
     teacher: str | None = None
     languages: list[str] | None = None
-    held_out: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
@@ -97,15 +93,6 @@ class Readout(NamedTuple):
     peaks: Tensor | None
     pooled: Tensor
     plain_logits: Tensor | None = None
-
-
-class Decision(NamedTuple):
-    """The fields of the model's output that share these names."""
-
-    logits: Tensor
-    named: Tensor
-    concepts: Tensor
-    predicted_concepts: Tensor
 
 
 class ClassifierBottleneck(ConceptBottleneck):
@@ -178,7 +165,7 @@ class ClassifierBottleneck(ConceptBottleneck):
         return terms
 
 
-class TokenBottleneck(ClassifierBottleneck):
+class TokenBottleneck(ClassifierBottleneck, Naming):
     """`a logit per token and concept -> the highest -> present or 0 -> linear head`, and beside it a plain head.
 
     The class trains the two heads, and the backbone through the plain one, but never passes through a concept. Which
@@ -186,15 +173,11 @@ class TokenBottleneck(ClassifierBottleneck):
 
     Buffers:
         present_above: The probability up to which a concept reads 0.
-        certainty: The least activation of a named decision's strongest reason.
-        margin: The least lead of a named decision, in logits. It is 0 until it is fitted, after training.
         legibility: A probe's weights and bias. Where it is negative the text is in an unknown language, and no concept
             is read.
     """
 
     present_above: Tensor
-    certainty: Tensor
-    margin: Tensor
     legibility: Tensor
 
     def __init__(self, config: CBLLMSequenceClassificationConfig) -> None:
@@ -233,25 +216,8 @@ class TokenBottleneck(ClassifierBottleneck):
         assert plain_logits is not None
         concepts = apply_rule(predicted := self.activate(concept_logits), rule)
         logits = self.head(concepts.detach() if self.training else concepts)
-        # The plain head would take no notice of a concept that was removed or set.
-        is_edited = (concept_logits.sigmoid() > self.present_above) & (self.kept == 0)
-        if rule is not None:
-            is_edited = is_edited | (rule[:, 0] != 0) | (rule[:, 1] != 1)
-        named = is_edited.any(-1) | (self.leads(concepts, logits) >= self.margin)
-        return Decision(torch.where(named[:, None], logits, plain_logits), named, concepts, predicted)
-
-    def leads(self, concepts: Tensor, logits: Tensor) -> Tensor:
-        """How far the head's `logits` are from another answer, or -1 where a label's strongest reason is not sure."""
-        if self.thresholds is None:
-            (best, runner_up), labels = (top := logits.topk(2)).values.unbind(1), top.indices[:, 0]
-            return torch.where(self._is_sure(self.head.weight[labels], concepts), best - runner_up, -1)
-        beyond = logits - self.thresholds.logit(eps=1e-7)
-        has_reasons = (self._is_sure(self.head.weight, concepts[:, None]) | (beyond <= 0)).all(-1)
-        return torch.where(has_reasons & (beyond > 0).any(-1), beyond.abs().amin(-1), -1)
-
-    def _is_sure(self, weights: Tensor, concepts: Tensor) -> Tensor:
-        parts, is_sure = (weights * concepts).clamp(min=0), concepts >= self.certainty
-        return (parts * is_sure).amax(-1) > (parts * ~is_sure).amax(-1)
+        is_removed = (concept_logits.sigmoid() > self.present_above) & (self.kept == 0)
+        return self.choose(predicted, concepts, logits, plain_logits, or_set(is_removed, rule))
 
     def logits_to_train(self, decision: Decision, readout: Readout) -> list[Tensor]:
         assert readout.plain_logits is not None

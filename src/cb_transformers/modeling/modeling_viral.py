@@ -13,7 +13,7 @@ from transformers import initialization as init
 from transformers.configuration_utils import SubConfigSpec
 from transformers.utils import ModelOutput, can_return_tuple
 
-from .bottleneck import Bottleneck, Intervention, apply_rule
+from .bottleneck import UNREAD, Bottleneck, Decision, Intervention, Naming, apply_rule, or_set
 from .checkpoints import has_file, hub_keywords
 from .configuration_concepts import ClassifierConfig
 from .losses import classification_loss, elastic_net
@@ -35,6 +35,8 @@ class VIRALConfig(ClassifierConfig):
         gate_temperature: The paper's tau. The lower it is, the closer training's soft gate is to the hard choice.
         concept_spread: From 0, where a concept may be chosen for every image, to 1, where all are used equally.
         embedding_noise: The noise that training adds to an image's embedding, in standard deviations.
+        confirms_concepts: Whether a concept counts only once it is confirmed, has a map, and leaves decisions to a
+            plain head. `from_backbone` sets it in the default recipe. Format 1 had none of that.
     """
 
     model_type = "viral"
@@ -47,6 +49,7 @@ class VIRALConfig(ClassifierConfig):
     gate_temperature: float = 0.5
     concept_spread: float = 0.5
     embedding_noise: float = 1.25
+    confirms_concepts: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
@@ -56,6 +59,8 @@ class VIRALConfig(ClassifierConfig):
             raise ValueError(f"`gate_temperature` must be finite and above 0, got {self.gate_temperature}.")
         if not 0 <= self.concept_spread <= 1:
             raise ValueError(f"`concept_spread` must lie between 0 and 1, got {self.concept_spread}.")
+        if self.confirms_concepts and self.recipe != "default":
+            raise ValueError("Only the default recipe `confirms_concepts`.")
         if not 0 <= self.embedding_noise < math.inf:
             raise ValueError(f"`embedding_noise` must be finite and not negative, got {self.embedding_noise}.")
 
@@ -109,7 +114,7 @@ class VIRALBottleneck(Bottleneck):
     """`embedding -> similarity to each concept -> the few that the gate chooses -> linear head`.
 
     Buffers:
-        concept_embeddings: Each concept's direction: its text's embedding, or one fitted to attribute labels.
+        concept_embeddings: Those of the concepts' texts.
         similarity_floor, similarity_scale: The cosine at which a concept is absent, and how much higher it is where
             the concept is clearly present. Fitted before training.
         concept_offset: What the gate adds to a concept's logit so that its use is spread. Fitted between epochs.
@@ -144,6 +149,11 @@ class VIRALBottleneck(Bottleneck):
         if self.thresholds is not None:
             init.constant_(self.thresholds, 0.5)
 
+    @property
+    def usable(self) -> Tensor:
+        """1 for each concept that the gate may choose."""
+        return self.kept
+
     def presence(self, embeds: Tensor) -> Tensor:
         """The cosine to each concept, on a scale where 0 is absent and 1 is clearly present."""
         return (F.linear(embeds, self.concept_embeddings) - self.similarity_floor) / self.similarity_scale
@@ -153,29 +163,108 @@ class VIRALBottleneck(Bottleneck):
         logits = self.similarity_weight * presence + self.gate(self.standardize(embeds))
         if self.training:
             logits = logits + gumbel_noise(logits)
-        return (logits / self.config.gate_temperature).masked_fill(self.kept == 0, REMOVED)
+        return (logits / self.config.gate_temperature).masked_fill(self.usable == 0, REMOVED)
 
     def read(self, embeds: Tensor) -> GateReading:
         if self.training:
             # With a few images to a class, the gate would otherwise learn each one by heart.
             embeds = embeds + self.config.embedding_noise * self.fitted * self.state_std * torch.randn_like(embeds)
         presence = self.presence(embeds)
-        similarity = torch.tanh(2 * presence.relu()) * self.kept
+        similarity = torch.tanh(2 * presence.relu()) * self.usable
         gate = hard_gate(self.gate_logits(embeds, presence) + self.concept_offset, self.config.concepts_per_image)
         return GateReading(similarity * gate, similarity, gate)
 
-    def forward(self, embeds: Tensor, rule: Tensor | None = None) -> tuple[Tensor, Tensor, GateReading]:
-        """Return the class logits, the concepts after the intervention, and what was read before it."""
+    def unit(self, embeds: Tensor) -> Tensor:
+        return F.normalize(embeds.to(self.state_mean), dim=-1)
+
+    def forward(self, embeds: Tensor, rule: Tensor | None = None) -> tuple[Decision, GateReading]:
         with self.full_precision():
-            reading = self.read(F.normalize(embeds.to(self.state_mean), dim=-1))
-            concepts = apply_rule(reading.concepts, rule)
-            return self.head(concepts), concepts, reading
+            concepts = apply_rule((reading := self.read(self.unit(embeds))).concepts, rule)
+            named = torch.ones_like(concepts[:, 0], dtype=torch.bool)
+            return Decision(self.head(concepts), named, concepts, reading.concepts), reading
+
+    def logits_to_train(self, decision: Decision, embeds: Tensor) -> list[Tensor]:
+        return [decision.logits]
 
     def loss_terms(self, reading: GateReading, concept_labels: Tensor | None) -> dict[str, Tensor]:
         terms = {"alignment": alignment_loss(reading.similarity, reading.gate, relative=True)}
         if concept_labels is not None:
             terms["concept"] = disagreement_loss(reading.gate, concept_labels, reading.similarity)
         return terms | {"elastic_net": elastic_net(self.head.weight)}
+
+
+class ConfirmedBottleneck(VIRALBottleneck, Naming):
+    """The same over confirmed concepts alone, with a plain head beside it, and a map of where each concept is.
+
+    Buffers:
+        directions: Each concept's, fitted to its labels in the place of its text's. It is 0 until then.
+        confirmed: 1 for each concept whose direction found it in held-out images, and 0 for the others.
+        queries: What a patch that shows the concept looks like. It is 0 if no patch was seen.
+        whitening: It takes an embedding like those of training to within 1 of their mean. Others have no concepts.
+    """
+
+    directions: Tensor
+    confirmed: Tensor
+    queries: Tensor
+    whitening: Tensor
+
+    def __init__(self, config: VIRALConfig) -> None:
+        super().__init__(config)
+        concepts, width = self.concept_embeddings.shape
+        self.plain = nn.Linear(width, config.num_labels)
+        self.register_buffer("directions", torch.empty(concepts, width))
+        self.register_buffer("confirmed", torch.empty(concepts))
+        self.register_buffer("queries", torch.empty(concepts, config.vision_config.hidden_size))
+        self.register_buffer("whitening", torch.empty(width, width))
+        for name in ("certainty", "margin"):
+            self.register_buffer(name, torch.empty(()))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        for tensor in (self.directions, self.confirmed, self.queries, self.whitening, self.margin, self.head.weight):
+            init.zeros_(tensor)
+        init.normal_(self.plain.weight, std=0.02)
+        init.zeros_(self.plain.bias)
+        init.constant_(self.certainty, 0.5)
+
+    @property
+    def usable(self) -> Tensor:
+        return self.kept * self.confirmed
+
+    def presence(self, embeds: Tensor) -> Tensor:
+        return (F.linear(embeds, self.directions) - self.similarity_floor) / self.similarity_scale
+
+    def readout(self, embeds: Tensor) -> tuple[Tensor, Tensor, GateReading]:
+        """The arguments of `decide`, and the gate's reading, from unit vectors."""
+        reading = self.read(embeds)
+        found = reading.concepts + (1 - self.kept) * self.confirmed * (self.presence(embeds) > 0)
+        if not self.training:
+            is_strange = F.linear(embeds - self.state_mean, self.whitening).square().sum(-1, keepdim=True) > 1
+            found = found.masked_fill(is_strange, UNREAD)
+        return found, self.plain(self.standardize(embeds)), reading
+
+    def activate(self, found: Tensor) -> Tensor:
+        return found.clamp(min=0) * self.kept
+
+    def decide(self, found: Tensor, plain_logits: Tensor, rule: Tensor | None) -> Decision:
+        """`found` is the activations, but 1 for a removed concept that is present and `UNREAD` in a strange image."""
+        concepts = apply_rule(predicted := self.activate(found), rule)
+        is_edited = or_set((found > 0) & (self.kept == 0), rule)
+        return self.choose(predicted, concepts, self.head(concepts), plain_logits, is_edited)
+
+    def forward(self, embeds: Tensor, rule: Tensor | None = None) -> tuple[Decision, GateReading]:
+        with self.full_precision():
+            found, plain_logits, reading = self.readout(self.unit(embeds))
+            return self.decide(found, plain_logits, rule), reading
+
+    def logits_to_train(self, decision: Decision, embeds: Tensor) -> list[Tensor]:
+        with self.full_precision():
+            return [self.plain(self.standardize(self.unit(embeds))), self.head(decision.concepts)]
+
+    def locate(self, patches: Tensor) -> Tensor:
+        """`(batch, concepts, patches)`: higher where a concept is."""
+        with self.full_precision():
+            return F.linear(patches.to(self.queries), self.queries).mT
 
 
 class PublishedVIRALBottleneck(VIRALBottleneck):
@@ -197,18 +286,21 @@ class PublishedVIRALBottleneck(VIRALBottleneck):
 
 
 def viral_bottleneck(config: VIRALConfig) -> VIRALBottleneck:
-    return (PublishedVIRALBottleneck if config.recipe == "published" else VIRALBottleneck)(config)
+    if config.recipe == "published":
+        return PublishedVIRALBottleneck(config)
+    return (ConfirmedBottleneck if config.confirms_concepts else VIRALBottleneck)(config)
 
 
 @dataclass
 class VIRALImageClassifierOutput(ModelOutput):
     """
     Args:
-        loss: The cross-entropy against `labels`, if they were given.
-        logits: `(batch, labels)`: exactly the head's bias plus its weights times `concepts`.
+        loss: If `labels` were given, the cross-entropy of the concepts' head plus that of any plain head.
+        logits: `(batch, labels)`. Where `named`, exactly the head's bias plus its weights times `concepts`.
         concepts: `(batch, concepts)`, after any intervention.
         predicted_concepts: What the model itself read: 0 for all but the few that the gate chose.
-        named: `(batch,)`: whether the concepts decided, which they always do.
+        named: `(batch,)`: whether the concepts decided. If not, the plain head did, and they are no reasons.
+        evidence_patches: `(batch, concepts, patches)`, row by row, and higher where a concept is. It needs pixels.
         hidden_states, attentions: The vision tower's.
         loss_terms: The other terms, unweighted and by name, if `labels` or `concept_labels` were given.
     """
@@ -221,10 +313,11 @@ class VIRALImageClassifierOutput(ModelOutput):
     attentions: tuple[Tensor, ...] | None = None
     loss_terms: dict[str, Tensor] | None = None
     named: Tensor | None = None
+    evidence_patches: Tensor | None = None
 
 
 class VIRALForImageClassification(ConceptTaskModel):
-    """An image classifier that decides through a few named concepts and nothing else.
+    """An image classifier that decides through a few named concepts, or says that it did not.
 
     `frozen vision tower -> similarity to each concept -> gate -> linear head`, after *Making AI Think Lean: Sparse
     Concept Bottleneck Models for Interpretable Decisions*. The concepts' embeddings are stored, so the text tower is
@@ -236,7 +329,7 @@ class VIRALForImageClassification(ConceptTaskModel):
     task_auto_class = "AutoModelForImageClassification"
     main_input_name = "pixel_values"
     input_modalities = ("image",)
-    _no_split_modules = ["VIRALBottleneck", "PublishedVIRALBottleneck"]
+    _no_split_modules = ["VIRALBottleneck", "ConfirmedBottleneck", "PublishedVIRALBottleneck"]
 
     def __init__(self, config: VIRALConfig) -> None:
         super().__init__(config)
@@ -297,31 +390,27 @@ class VIRALForImageClassification(ConceptTaskModel):
         patches = {"pixel_attention_mask": pixel_attention_mask, "spatial_shapes": spatial_shapes}
         kwargs |= {name: value for name, value in patches.items() if value is not None}
         refuse_unknown("forward", kwargs, self._passed_on, ("intervene", "concept_labels", "labels"))
-        recorded = {}
+        recorded, bottleneck = {}, self.cb_bottleneck
         if image_embeds is None:
             image_embeds, outputs = embed_pixels(
                 self.backbone, self.visual_projection, pixel_values=pixel_values, **kwargs
             )
             recorded = {name: outputs.get(name) for name in ("hidden_states", "attentions")}
-        logits, concepts, reading = self.cb_bottleneck(image_embeds, self._rule(intervene, image_embeds.shape[0]))
+            if isinstance(bottleneck, ConfirmedBottleneck):
+                recorded["evidence_patches"] = bottleneck.locate(patch_states(self.backbone, outputs))
+        decision, reading = bottleneck(image_embeds, self._rule(intervene, image_embeds.shape[0]))
 
         loss = loss_terms = None
         if labels is not None:
-            loss = classification_loss(logits, labels, self.config.multi_label, num_items_in_batch, loss_weights)
+            settings = (labels, self.config.multi_label, num_items_in_batch, loss_weights)
+            heads = bottleneck.logits_to_train(decision, image_embeds)
+            loss = torch.stack([classification_loss(logits, *settings) for logits in heads]).sum()
         if labels is not None or concept_labels is not None:
-            loss_terms = self.cb_bottleneck.loss_terms(reading, concept_labels)
+            loss_terms = bottleneck.loss_terms(reading, concept_labels)
         # The alignment term is what ties the gate's choice to the concepts' texts.
         watch_supervision(self, reading.gate, (loss_terms or {}).get("alignment"))
 
-        return VIRALImageClassifierOutput(
-            loss=loss,
-            logits=logits,
-            concepts=concepts,
-            predicted_concepts=reading.concepts,
-            loss_terms=loss_terms,
-            named=torch.ones_like(logits[:, 0], dtype=torch.bool),
-            **recorded,
-        )
+        return VIRALImageClassifierOutput(loss=loss, loss_terms=loss_terms, **(decision._asdict() | recorded))
 
 
 def embed_pixels(tower: PreTrainedModel, projection: nn.Module | None, **inputs: Any) -> tuple[Tensor, Any]:
@@ -330,6 +419,13 @@ def embed_pixels(tower: PreTrainedModel, projection: nn.Module | None, **inputs:
     outputs = tower(**inputs, return_dict=True)
     pooled = outputs.pooler_output if projection is None else projection(outputs.pooler_output)
     return F.normalize(pooled.float(), dim=-1), outputs
+
+
+def patch_states(tower: PreTrainedModel, outputs: Any) -> Tensor:
+    """CLIP has a class token before the patches, and normalizes that alone."""
+    if hasattr(tower, "head"):
+        return outputs.last_hidden_state
+    return tower.post_layernorm(outputs.last_hidden_state[:, 1:])
 
 
 def find_image_processor(source: str | os.PathLike | None, loader_kwargs: dict[str, Any]) -> Any:

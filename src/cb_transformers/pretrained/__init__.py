@@ -339,7 +339,7 @@ class CBLLMForCausalLM(ConceptModel, modeling_cbllm_causal_lm.CBLLMForCausalLM):
 
 
 class VIRALForImageClassification(ConceptClassifier, modeling_viral.VIRALForImageClassification):
-    """An image classifier that decides through a few named concepts and nothing else.
+    """An image classifier that decides through a few named concepts, or says that it did not.
 
     Example:
         ```python
@@ -350,7 +350,10 @@ class VIRALForImageClassification(ConceptClassifier, modeling_viral.VIRALForImag
 
     config: VIRALConfig
     pipeline_tag = "image-classification"
-    card_summary = "It classifies an image through a few named concepts and nothing else, after VIRAL."
+    card_summary = (
+        "It classifies an image through a few named concepts, after VIRAL. Where they do not settle it, `out.named` "
+        "is false: a plain head decided, and there are no reasons."
+    )
     card_limits = (
         *ConceptClassifier.card_limits,
         "The gate can spell out a class in its choice of concepts, whether they are true or not.",
@@ -391,6 +394,7 @@ class VIRALForImageClassification(ConceptClassifier, modeling_viral.VIRALForImag
         concepts = ConceptSet(concepts)
         config_kwargs, loader_kwargs = split_keywords(cls, concepts, kwargs)
         config_kwargs = label_fields(labels, concepts.classes) | config_kwargs
+        config_kwargs.setdefault("confirms_concepts", config_kwargs.get("recipe", "default") == "default")
         stock = load_backbone(backbone, AutoModel, loader_kwargs)
         tower, projection = vision_tower(stock)
         width = getattr(projection, "out_features", tower.config.hidden_size)
@@ -411,6 +415,12 @@ class VIRALForImageClassification(ConceptClassifier, modeling_viral.VIRALForImag
         model.set_processing_class(processing_class or find_image_processor(stock.name_or_path, loader_kwargs))
         model.freeze_encoder()
         return model
+
+    @property
+    def unconfirmed_concepts(self) -> list[str]:
+        """Those that could not be confirmed on held-out images, and so are never a reason."""
+        flags = self.bottleneck.confirmed.tolist() if self.config.confirms_concepts else ()
+        return [name for name, is_confirmed in zip(self.config.concept_names, flags, strict=False) if not is_confirmed]
 
     def card_snippet(self, example: str, concept: str) -> str:
         return (

@@ -18,7 +18,7 @@ from ..labeling.scorers import CosineScorer, EntailmentScorer, Scorer, as_scorer
 from ..labeling.scoring import score_concepts
 from ..pretrained.backbones import backbone_name
 from .audit import Audit, AuditSettings, Estimate, resampled, share
-from .audit_classifier import Rows
+from .audit_classifier import NONE_NAMED, Rows
 from .metrics import concept_agreement, concept_auc, concept_aucs
 from .pages import Plot
 
@@ -178,7 +178,9 @@ def _measure_ranking(audit: Audit, rows: Rows, labels: ConceptLabels, top_labels
 
 def _measure_shown(audit: Audit, rows: Rows, labels: ConceptLabels, source: str) -> None:
     """Most concepts of an image are held at 0, present or not, so only those that are shown can be judged."""
-    shown, known = rows.concepts > 0, ~np.isnan(labels)
+    shown, known = (rows.concepts > 0) & rows.named[:, None], ~np.isnan(labels)
+    if not shown.any():
+        return audit.skip(NONE_NAMED, "concept_agreement", "concept_agreement_gain")
     agreement = resampled(concept_agreement, shown, labels)
     audit.add(
         "concept_agreement", agreement, f"By {source}, the concepts shown have a mean label of {agreement[0]:.2f}."

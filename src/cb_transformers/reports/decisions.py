@@ -10,16 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..modeling.bottleneck import Intervention, apply_rule
+from ..modeling.bottleneck import UNREAD, Intervention, apply_rule
 from ..modeling.configuration_concepts import closest_names
-from ..modeling.modeling_cbllm_classifier import UNREAD
 from ..pretrained import ConceptClassifier
 from .pages import Bar, Block, Cell, Grid, Heading, Marked, Paragraph, Showable, Thumbnail, shortened
+from .regions import Region
 
 SHOWN_CHARACTERS = 3000
 UNSUPERVISED = "This model was not last trained with its concept loss, so the names of its concepts may mean nothing."
 UNNAMED = "The concepts do not settle this. A plain head decided, so there are no reasons to show."
-ILLEGIBLE = "The text is not like any that the model was trained to read, so do not trust this answer."
+ILLEGIBLE = "This is not like anything that the model was trained on, so do not trust this answer."
 ABSTAINED = "The concepts do not settle this, and only they may decide."
 
 Floats = NDArray[np.float64]
@@ -34,7 +34,7 @@ class Reading(NamedTuple):
 
     Args:
         states: What the bottleneck read the concepts from.
-        concept_logits: A text classifier's, before removals.
+        concept_logits: What the bottleneck's `activate` takes, before removals.
         cut: Whether the end of a text was not read.
         plain_logits: Those of the plain head, if the model has one.
         peaks: The token that set each concept, if the model reads each.
@@ -87,7 +87,7 @@ class Contribution:
     name: str
     activation: float
     contribution: float
-    evidence: Evidence | None = None
+    evidence: Evidence | Region | None = None
     words: list[Word] | None = None
 
 
@@ -151,7 +151,7 @@ class Explanation(Showable):
     def _marked(self, text: str) -> Marked:
         """The text, with the evidence or else the words of the concept that counts most."""
         marks: list[tuple[Evidence | Word, float]] = []
-        if self.concepts and (evidence := self.concepts[0].evidence):
+        if self.concepts and isinstance(evidence := self.concepts[0].evidence, Evidence):
             marks = [(evidence, 0.6)]
         elif self.concepts and (words := self.concepts[0].words):
             marks = [(word, word.score / words[0].score) for word in sorted(words, key=lambda word: word.start)]
@@ -171,7 +171,7 @@ class Explanation(Showable):
             "activation": [f"{each.activation:.2f}" for each in self.concepts],
         }
         if any(each.evidence for each in self.concepts):
-            columns["evidence"] = [shortened(each.evidence.text) if each.evidence else "" for each in self.concepts]
+            columns["evidence"] = [self._evidence_cell(each.evidence) for each in self.concepts]
         if any(each.words for each in self.concepts):
             columns["raised by"] = [", ".join(word.text for word in each.words or ()) for each in self.concepts]
         blanks = [""] * (len(columns) - 2)
@@ -179,6 +179,11 @@ class Explanation(Showable):
             [Bar(value, scale), name, *blanks] for name, value in rest.items() if value or name == "bias"
         ]
         return Grid(list(columns), [*zip(*columns.values(), strict=True), *others])
+
+    def _evidence_cell(self, evidence: Evidence | Region | None) -> Cell:
+        if isinstance(evidence, Region) and isinstance(self.subject, Thumbnail):
+            return Thumbnail(evidence.text, self.subject.open, evidence.drawn_on)
+        return shortened(evidence.text) if evidence else ""
 
     def _notes(self) -> Iterator[str]:
         if self.prediction:
@@ -205,7 +210,7 @@ def _settings(values: dict[str, float]) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return list(map(_plain, value))
     if is_dataclass(value):
         always = {"evidence", *(each.name for each in fields(value) if each.default is MISSING)}

@@ -41,6 +41,7 @@ def write_onnx(
     shape = dict(enumerate(map(torch.export.Dim, free_axes)))
     intervene = torch.full((2, model.config.num_concepts), torch.nan, device=model.device)
     outputs = ["logits", "concepts", *["named", "evidence_tokens"] * getattr(model.config, "reads_tokens", False)]
+    outputs += ["named", "evidence_patches"] * getattr(model.config, "confirms_concepts", False)
     with evaluating(model):
         program: Any = torch.onnx.export(
             _Graph(model, list(inputs), outputs).eval(),

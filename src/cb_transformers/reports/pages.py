@@ -77,16 +77,31 @@ class Marked:
 class Thumbnail:
     name: str
     open: Callable[[], Image.Image]
+    draw: Callable[[Image.Image], Image.Image] = lambda image: image
 
     def __str__(self) -> str:
         return printable(self.name)
 
     @property
-    def source(self) -> str:
+    def jpeg(self) -> bytes:
         image, file = self.open(), io.BytesIO()
         image.thumbnail(THUMBNAIL)
-        image.save(file, "JPEG", quality=85)
-        return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+        self.draw(image).save(file, "JPEG", quality=85)
+        return file.getvalue()
+
+    @property
+    def source(self) -> str:
+        return f"data:image/jpeg;base64,{base64.b64encode(self.jpeg).decode()}"
+
+
+@dataclass
+class Gallery:
+    """Images by their captions."""
+
+    figures: dict[str, Thumbnail]
+
+    def __str__(self) -> str:
+        return "\n".join(f"  {printable(caption)}  {image}" for caption, image in self.figures.items())
 
 
 @dataclass
@@ -138,7 +153,7 @@ def _parts(cell: Cell) -> Sequence[Any]:
     return cell if isinstance(cell, list) else [cell]
 
 
-Block = Heading | Paragraph | Marked | Thumbnail | Plot | Grid
+Block = Heading | Paragraph | Marked | Thumbnail | Gallery | Plot | Grid
 
 
 class Showable:

@@ -1,10 +1,12 @@
 """One input as a classifier read it, kept so that it can be decided again with no pass through the backbone."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..modeling.bottleneck import Intervention
 from .decisions import Decider, Evidence, Explanation, Reading, Word
 from .pages import Thumbnail
+from .regions import Region
 
 
 @dataclass
@@ -14,7 +16,7 @@ class Trial:
     decider: Decider
     reading: Reading
     subject: str | Thumbnail
-    evidence: dict[str, Evidence] = field(default_factory=dict)
+    evidence: Mapping[str, Evidence | Region | None] = field(default_factory=dict)
     words: dict[str, list[Word] | None] = field(default_factory=dict)
 
     def explain(self, intervene: Intervention | None = None) -> Explanation:

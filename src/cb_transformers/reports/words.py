@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from ..data.tokens import choose_max_length, covering_tokens, encode_texts, plain_tokens, special_frame
 from ..pretrained import CBLLMForSequenceClassification
 from ..pretrained.backbones import evaluating
-from .decisions import Contribution, Word
+from .decisions import Contribution, Evidence, Word
 
 STEPS = 12
 GRADIENT_TOKENS = 1024
@@ -34,7 +34,8 @@ def add_words(
     is_long = len(plain_tokens(tokenizer, text)) > choose_max_length(model, tokenizer)
     by_span = defaultdict(list)
     for each in reasons:
-        by_span[(each.evidence.start, each.evidence.end) if is_long and each.evidence else (0, None)].append(each)
+        clause = each.evidence if is_long and isinstance(each.evidence, Evidence) else None
+        by_span[(clause.start, clause.end) if clause else (0, None)].append(each)
     for (start, end), alike in by_span.items():
         indices = [model.config.concept_names.index(each.name) for each in alike]
         for each, words in zip(alike, word_scores(model, tokenizer, text[start:end], indices), strict=True):

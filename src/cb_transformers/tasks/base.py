@@ -158,6 +158,9 @@ class Setup(ABC):
         """For `CBTrainingArguments`."""
         return self.options.given("learning_rate", "max_length", "head_concepts_per_class")
 
+    def brief(self, recipe: "Recipe", rows: Dataset, validation: Dataset | None) -> None:  # noqa: B027
+        """Hand the recipe what else it needs before it trains."""
+
     def revise(self, recipe: "Recipe", rows: Dataset, validation: Dataset | None) -> list[str]:
         """With `corrections` or `start_from`, change the trained model. Return lines for the summary."""
         return []
@@ -354,12 +357,12 @@ class Task(ABC):
     def refit(self, data: Dataset, eval_data: Dataset | None, columns: tuple[str, str], **settings: Any) -> None:
         raise self.inapplicable("`fit_head` needs a concept bottleneck classifier, with a sparse head")
 
-    def load_texts(self, source: Source, form: TableFormat) -> tuple[list[str], Any]:
-        """A table's texts, and their labels as the model takes them, or None if it has none."""
-        raise self.inapplicable("Corrections need a text classifier")
+    def load_inputs(self, source: Source, form: TableFormat) -> tuple[list[str], Any]:
+        """The texts or `Picture`s in `source`, and their labels as the model takes them, or None if it has none."""
+        raise self.inapplicable("Corrections need a classifier")
 
     def review(self, texts: list[str], count: int, earlier: list[Correction]) -> list[dict[str, str]]:
-        raise self.inapplicable("Corrections need a text classifier")
+        raise self.inapplicable("Corrections need a classifier")
 
     def export(self, path: str | os.PathLike) -> None:
         raise self.inapplicable("Only the two classifiers export to ONNX")

@@ -45,7 +45,7 @@ def correct(task: Any, answers: Answers, rows: Dataset, groups: tuple[list[str],
     before = found()
     overruled = correct_reader(model.bottleneck.reader, _tokens(task, ids), labels, torch.from_numpy(members))
     model.config.label_sources = list(dict.fromkeys([*(model.config.label_sources or ()), SOURCE]))
-    lines = list(_confirmation(model.config.concept_names, labels[: len(answered)], before, found()))
+    lines = list(confirmation(model.config.concept_names, labels[: len(answered)], before, found(), "text"))
     return lines + [
         f"Nearly every answer for {printable(model.config.concept_names[concept])!r} in the class "
         f"{printable(classes[group])!r} was no, so its other rows were taken to lack it too. If some have it, mark "
@@ -64,11 +64,11 @@ def _tokens(task: Any, ids: list[list[int]]) -> Tokens:
     return Tokens(states, numbers, len(ids))
 
 
-def _confirmation(names: list[str], labels: Tensor, before: Tensor, after: Tensor) -> Iterator[str]:
+def confirmation(names: list[str], labels: Tensor, before: Tensor, after: Tensor, noun: str) -> Iterator[str]:
     known = ~labels.isnan()
     then, now = (((each == (labels > 0.5)) & known).sum(0).tolist() for each in (before, after))
     yield (
-        f"\nLearned {counted(int(known.sum()), 'correction')} of {counted(len(labels), 'text')}. The model agrees "
+        f"\nLearned {counted(int(known.sum()), 'correction')} of {counted(len(labels), noun)}. The model agrees "
         f"with {sum(now):,} of them, where it agreed with {sum(then):,}:"
     )
     for column in known.any(0).nonzero()[:, 0].tolist():

@@ -1,12 +1,9 @@
 """VIRAL's sparse image classifier."""
 
-import json
-import math
 import os
+import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,242 +15,41 @@ from tqdm.auto import tqdm
 from transformers import ImageClassificationPipeline
 from transformers.utils import logging
 
-from ..concepts import ConceptSet
-from ..data.archives import class_name
 from ..data.columns import require_dataset
-from ..data.concept_labels import stored_names
+from ..data.corrections import Correction
 from ..data.images import ImageColumn, as_images
-from ..data.loading import has_split, read_data, with_attribute_labels
-from ..data.rows import class_members, column_tensor, covering_sample, require_all, sample_rows, with_array
+from ..data.loading import ANY_SPLIT, read_data, with_attribute_labels
+from ..data.pictures import Picture, images_of, pictures_in
+from ..data.rows import column_tensor, sample_rows, with_array
 from ..data.sources import Source, source_name
-from ..data.table import Table, TableFormat, refuse_options
-from ..files import write_whole
-from ..fitting.gate import (
-    FEWEST_LABELS,
-    fit_concept_offsets,
-    fit_directions,
-    fit_similarity_scale,
-    standardize_similarities,
-    start_gate,
-)
-from ..fitting.sparse_head import DEFAULT_PENALTY
-from ..fitting.statistics import fix_standardization
-from ..labeling.captions import DEFAULT_CAPTIONER, PROMPT, Captioner
-from ..labeling.embeddings import DEFAULT_ENCODER, EMBEDDING_BATCH_SIZE, DualEncoder, ImageEmbedder, embed_pictures
-from ..labeling.rationales import select_rationales
+from ..data.table import Table, TableFormat
+from ..labeling.embeddings import EMBEDDING_BATCH_SIZE, ImageEmbedder, embed_pictures
+from ..modeling.modeling_viral import viral_bottleneck
 from ..modeling.pipelines import ClassifierPipeline
 from ..pretrained import VIRALForImageClassification
 from ..pretrained.backbones import evaluating
 from ..reports.audit import Audit, AuditSettings
 from ..reports.audit_classifier import Rows
+from ..reports.audit_reasons import measure_naming
 from ..reports.audit_truth import measure_image_truth
 from ..reports.decisions import Decider, Explanation, Reading
 from ..reports.onnx import write_onnx
-from ..reports.pages import THUMBNAIL, Thumbnail
+from ..reports.pages import THUMBNAIL, WIDTH, Thumbnail
 from ..reports.probes import with_own_bottleneck
+from ..reports.regions import Maps, Region, seen_box
+from ..reports.review import image_questions
 from ..reports.trials import Trial
-from .arguments import CBTrainingArguments
-from .base import FirstList, Prediction, UnreadInputsError, epochs_for
-from .classification import ClassifierRecipe, ClassifierSetup, ClassifierTask
+from ..text import counted, printable
+from .base import Prediction, UnreadInputsError
+from .classification import ClassifierTask
+from .image_recipes import EMBEDS, PublishedVIRALRecipe, VIRALRecipe
+from .image_setup import ImageSetup
+from .reviewing import review_rows
 
 logger = logging.get_logger(f"transformers.{__name__}")
 
 
-EMBEDS = "image_embeds"
-
-CAPTION_OPTIONS = ("captioner", "caption_prompt", "captions_per_class", "rationales")
-
-IMAGE_BATCH_SIZE = 64
-FEWEST_STEPS, FEWEST_EPOCHS = 1000, 20
-START_ROWS, OFFSET_ROWS = 20_000, 2000
-MOST_OFFSET_FITS = 20
-
-
-class ImageSetup(ClassifierSetup):
-    own_options = (
-        *(*ClassifierSetup.own_options, *CAPTION_OPTIONS, "concepts_per_class", "concepts_from", "attribute_labels"),
-        *("concepts_per_image", "alignment_weight", "gate_temperature"),
-    )
-    reason = "{source} holds images"
-    proposes_with_backbone = True
-    # Once its images are embedded, it trains in less time than its checkpoints would take.
-    saves_checkpoints = False
-
-    @classmethod
-    def takes(cls, rows: Table | Dataset) -> bool:
-        return isinstance(rows, Dataset)
-
-    def parse(self, stored: Any) -> Dataset:
-        options = self.options
-        if options.attribute_labels is not None:
-            stored = with_attribute_labels(
-                stored, options.attribute_labels, options, self.listed.names if self.listed else ()
-            )
-        self.origin = options.concepts_from or ("attributes" if stored_names(stored) else "captions")
-        if self.listed or self.origin != "captions":
-            refuse_options(options.given(*CAPTION_OPTIONS), "the concepts do not come from captions")
-        return stored
-
-    def split(self) -> tuple[Dataset, Dataset | None]:
-        if not self.options.given("eval", "eval_split") and has_split(self.source, "validation"):
-            return self.rows, self.read_validation(self.source, ["validation"])
-        return super().split()
-
-    def row_keys(self) -> list[str]:
-        return ImageColumn(self.rows).digests()
-
-    @cached_property
-    def encoder(self) -> DualEncoder:
-        return DualEncoder(self.options.backbone or DEFAULT_ENCODER, device=self.device)
-
-    def propose(self, rows: Dataset, on_first_list: FirstList | None = None) -> ConceptSet:
-        options = self.options
-        if self.origin == "classes":
-            return ConceptSet({label: [class_name(label)] for label in self.classes})
-        if self.origin == "attributes":
-            if not (attributes := stored_names(rows)):
-                raise ValueError(
-                    "The images come with no attributes. Pass `attribute_labels`, or list the `concepts`."
-                )
-            return ConceptSet(attributes)
-        captioner = Captioner(
-            options.captioner or DEFAULT_CAPTIONER, prompt=options.caption_prompt or PROMPT, device=self.device
-        )
-        counts = options.given("concepts_per_class", "captions_per_class")
-        selection = select_rationales(rows, captioner=captioner, encoder=self.encoder, seed=options.seed, **counts)
-        if options.rationales is not None:
-            Path(options.rationales).parent.mkdir(parents=True, exist_ok=True)
-            write_whole(
-                options.rationales, "".join(json.dumps(asdict(each)) + "\n" for each in selection.pictures).encode()
-            )
-            logger.info(f"Wrote the rationales of {len(selection.pictures):,} images to {options.rationales}.")
-        return selection.concepts
-
-    def build(self, concepts: ConceptSet) -> VIRALForImageClassification:
-        return VIRALForImageClassification.from_backbone(
-            self.encoder.model,
-            concepts,
-            processing_class=self.encoder.images.processor,
-            concept_embeddings=self.encoder.embed_texts(concepts.descriptions),
-            **self.config_fields() | self.options.given("concepts_per_image", "gate_temperature"),
-        )
-
-    def arguments(self) -> dict[str, Any]:
-        weight = self.options.alignment_weight
-        return super().arguments() | ({} if weight is None else {"alignment_loss_weight": weight})
-
-
-class VIRALRecipe(ClassifierRecipe):
-    """Closed-form fits start the bottleneck; then the gate and the head train on embeddings that never change."""
-
-    defaults = {"concept_loss_weight": 1.0, "elastic_net_weight": 0.0}
-    learning_rate_factors = {"head": 10.0}
-    own_arguments = (*ClassifierRecipe.own_arguments, "image_column", "alignment_loss_weight")
-
-    def __init__(self, task: Any, args: CBTrainingArguments) -> None:
-        super().__init__(task, args)
-        self.model.freeze_encoder()
-
-    @classmethod
-    def schedule(cls, model: Any, rows: int, args: CBTrainingArguments, uses_peft: bool) -> dict[str, Any]:
-        if uses_peft:
-            raise ValueError("An image classifier's encoder stays frozen, so an adapter would have nothing to train.")
-        if args.fsdp:
-            raise ValueError("An image classifier trains only its small bottleneck, so FSDP has nothing to shard.")
-        epochs = max(FEWEST_EPOCHS, epochs_for(FEWEST_STEPS, rows, IMAGE_BATCH_SIZE))
-        return super().schedule(model, rows, args, uses_peft) | {
-            "per_device_train_batch_size": IMAGE_BATCH_SIZE,
-            "num_train_epochs": epochs,
-        }
-
-    @property
-    def supervises(self) -> bool:
-        return True  # the concepts' texts tie them to their names
-
-    def encode(self, data: Dataset) -> Dataset:
-        return self.task.encode(data, self.args.image_column)
-
-    def prepare(self, data: Dataset, *, need_labels: bool = True) -> Dataset:
-        rows = super().prepare(data, need_labels=need_labels)
-        if column_tensor(rows, "concept_labels").isnan().all():
-            rows = rows.remove_columns("concept_labels")
-        return rows.with_format("numpy")
-
-    def check_concept_labels(self, rows: Dataset) -> None:
-        """It needs none."""
-
-    def check_fit_rows(self, rows: Dataset) -> None:
-        require_all(class_members(rows, self.model.config), self.model.config.class_names, "class")
-
-    def begin(self) -> None:
-        self._label_sources.insert(0, "the dual encoder's similarity between an image and each concept")
-        super().begin()
-
-    def term_counts(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        counts = super().term_counts(batch)
-        return counts | {"concept": counts["alignment"]}
-
-    def before_step(self, rows: Dataset, step: int, total_steps: int) -> None:
-        epochs = min(MOST_OFFSET_FITS, math.ceil(self.args.num_train_epochs or 1))
-        if step % math.ceil(total_steps / epochs):
-            return
-        with evaluating(self.model.bottleneck):
-            if not self.model.bottleneck.fitted:
-                rows = covering_sample(rows, class_members(rows, self.model.config), START_ROWS)
-                embeds = self._column(rows, EMBEDS)
-                fix_standardization(self.model.bottleneck, embeds.mean(0), embeds.var(0, correction=0))
-                self._start(rows, embeds)
-            self._spread(rows)
-
-    def _start(self, rows: Dataset, embeds: Tensor) -> None:
-        bottleneck, config = self.model.bottleneck, self.model.config
-        fit_similarity_scale(bottleneck, embeds)
-        if self.args.concept_loss_weight and "concept_labels" in rows.column_names:
-            concept_labels = self._column(rows, "concept_labels")
-            unused = ~fit_directions(bottleneck, embeds, concept_labels) & ~concept_labels.isnan().all(0)
-            if unused.any():
-                index = int(unused.nonzero()[0])
-                logger.warning(
-                    f"{int(unused.sum())} concepts, such as {config.concept_names[index]!r}, have fewer than "
-                    f"{FEWEST_LABELS} labels, or none that differ. They keep the directions of their texts."
-                )
-        labels = self._column(rows, "labels")
-        start_gate(
-            bottleneck, embeds, (labels if config.multi_label else F.one_hot(labels, config.num_labels)).float()
-        )
-
-    def _spread(self, rows: Dataset) -> None:
-        fit_concept_offsets(self.model.bottleneck, self._column(sample_rows(rows, OFFSET_ROWS), EMBEDS))
-
-    @property
-    def fits_head(self) -> bool:
-        # The head that trained under noise does better than an exact fit, so that runs only to make it sparse.
-        return bool(self.args.head_concepts_per_class)
-
-    @property
-    def head_penalty(self) -> float:
-        return self.args.elastic_net_weight or DEFAULT_PENALTY
-
-    def _column(self, rows: Dataset, column: str) -> Tensor:
-        return column_tensor(rows, column).to(self.model.bottleneck.kept.device)
-
-
-class PublishedVIRALRecipe(VIRALRecipe):
-    """Nothing but gradient steps on the paper's loss."""
-
-    defaults = {"concept_loss_weight": 0.0, "elastic_net_weight": 0.0}
-    learning_rate_factors = {}
-
-    def __init__(self, task: Any, args: CBTrainingArguments) -> None:
-        if args.concept_loss_weight:
-            raise ValueError("The published recipe has no use for concept labels. Leave out `concept_loss_weight`.")
-        super().__init__(task, args)
-
-    def _start(self, rows: Dataset, embeds: Tensor) -> None:
-        standardize_similarities(self.model.bottleneck, embeds)
-
-    def _spread(self, rows: Dataset) -> None:
-        """One softmax has no offsets."""
+CHECKED_ROWS = 1000
 
 
 class ConceptImageClassificationPipeline(ClassifierPipeline, ImageClassificationPipeline):
@@ -290,7 +86,7 @@ class ImageClassificationTask(ClassifierTask):
             )
         return rows
 
-    def _embeddings(self, data: Dataset, column: str) -> Tensor:
+    def embeddings(self, data: Dataset, column: str) -> Tensor:
         """A unit vector per row: the column `image_embeds` if there is one, or else the images' own."""
         require_dataset(data)
         if EMBEDS not in data.column_names:
@@ -300,18 +96,84 @@ class ImageClassificationTask(ClassifierTask):
         return F.normalize(embeds.float(), dim=-1)
 
     def encode(self, data: Dataset, column: str) -> Dataset:
-        embeds = self._embeddings(data, column).numpy()
+        embeds = self.embeddings(data, column).numpy()
         return with_array(Dataset.from_dict({"row": range(len(embeds))}), EMBEDS, embeds).remove_columns("row")
 
     def read(self, rows: Dataset) -> Reading:
         return _read_embeddings(self.model.bottleneck, column_tensor(rows, EMBEDS))
 
+    def read_inputs(self, pictures: Sequence[Picture]) -> Reading:
+        return self.read_data(images_of(pictures), "image")
+
+    def presence(self, embeds: Tensor) -> Tensor:
+        """Above 0 where a concept is in view, whether or not it is confirmed and the gate chooses it."""
+        return self.model.bottleneck.presence(embeds.to(self.model.bottleneck.kept)).cpu()
+
+    def found(self, embeds: Tensor) -> Tensor:
+        return self.presence(embeds) > 0
+
+    @cached_property
+    def _embedder(self) -> ImageEmbedder:
+        return ImageEmbedder.of(self.model)
+
+    def _prepared(self, image: Image.Image) -> tuple[Any, Any]:
+        return self._embedder.pixels(image), seen_box(self._embedder.processor, image.size)
+
+    def _look(self, prepared: Sequence[tuple[Any, Any]]) -> tuple[Reading, Sequence[Maps | None]]:
+        """Past the cache, which holds no maps, and is not to keep what a visitor uploads."""
+        sight, bottleneck = self._embedder.compute([pixels for pixels, _ in prepared]), self.model.bottleneck
+        reading = _read_embeddings(bottleneck, sight.embeds)
+        if not self.model.config.confirms_concepts:
+            return reading, [None] * len(prepared)
+        scored = zip(bottleneck.locate(sight.patches), prepared, strict=True)
+        return reading, [Maps(scores, self._embedder.grid(pixels), box) for scores, (pixels, box) in scored]
+
+    def region(self, image: Image.Image, concept: int) -> Region | None:
+        [maps] = self._look([self._prepared(image)])[1]
+        return maps.region(concept) if maps else None
+
     def trial(self, given: Image.Image, top: int) -> Trial:
-        """Past the cache, which is not to keep what a visitor uploads."""
-        embedder = ImageEmbedder.of(self.model)
-        reading = _read_embeddings(self.model.bottleneck, embedder.compute([embedder.pixels(given)]))
+        reading, [maps] = self._look([self._prepared(given)])
         (small := given.copy()).thumbnail(THUMBNAIL)
-        return Trial(Decider(self.model, top), reading, Thumbnail("Your image", small.copy))
+        trial = Trial(Decider(self.model, top), reading, Thumbnail("Your image", small.copy))
+        if maps:
+            active = reading.concepts[0].nonzero()[:, 0].tolist()
+            trial.evidence = {trial.decider.names[index]: maps.region(index) for index in active}
+        return trial
+
+    def load_inputs(self, source: Source, form: TableFormat) -> tuple[list[Any], Any]:
+        if not self.model.config.confirms_concepts:
+            raise ValueError(
+                "Only an image model of the default recipe and of version 0.2 or later takes corrections."
+            )
+        rows = self.load_rows(source, form, form.splits(["train", *ANY_SPLIT]), None)
+        return pictures_in(rows), self.class_labels(rows, "label")
+
+    def review(self, pictures: list[Any], count: int, earlier: list[Correction]) -> list[dict[str, str]]:
+        return review_rows(self, pictures, count, earlier)
+
+    def questions(self, reading: Reading) -> Iterator[tuple[int, int]]:
+        uses = torch.where(self.model.bottleneck.kept > 0, reading.concepts.count_nonzero(0), -1)
+        return image_questions(self.presence(reading.states).numpy(), uses.cpu().numpy())
+
+    def hint(self, picture: Picture, reading: Reading, row: int, concept: int) -> str:
+        return ""
+
+    def check_reasons(self, rows: Dataset, validation: Dataset | None) -> list[str]:
+        if not self.model.config.confirms_concepts:
+            return []
+        data, kind = (validation, "validation") if validation else (sample_rows(rows, CHECKED_ROWS), "training")
+        measure_naming(report := Audit(len(data)), self._labeled(data, "image", "label"))
+        self.model.record_figures(report.figure_dicts(), f"{len(data):,} {kind} rows")
+        lines = [f"\nOn {counted(len(data), f'{kind} row')}:"]
+        lines += ["Warning: " * each.flagged + each.sentence for each in report.figures.values()]
+        if names := self.model.unconfirmed_concepts:
+            lines.append(
+                f"{len(names):,} of {counted(self.model.config.num_concepts, 'concept')} could not be confirmed on "
+                "held-out images, so are never a reason. Reword, label or drop them:"
+            )
+            lines.append(textwrap.indent(textwrap.fill("; ".join(map(printable, names)), WIDTH), "  "))
+        return lines
 
     def read_again(self, bottleneck: Any, reading: Reading) -> Tensor:
         return _read_embeddings(bottleneck, reading.states).concepts
@@ -325,21 +187,25 @@ class ImageClassificationTask(ClassifierTask):
         self, decider: Decider, inputs: Any, intervene: Any, words: bool, skip_broken: bool = False
     ) -> Iterator[Explanation | None]:
         images = ImageColumn(inputs) if isinstance(inputs, Dataset) else as_images(inputs)
-        embedder, shown, rule = ImageEmbedder.of(self.model), _thumbnails(images), decider.rule(intervene, len(images))
+        shown, rule = _thumbnails(images), decider.rule(intervene, len(images))
+        places = {name: place for place, name in enumerate(decider.names)}
         for start in range(0, len(images), EMBEDDING_BATCH_SIZE):
             rows, opened, found = range(start, min(start + EMBEDDING_BATCH_SIZE, len(images))), {}, {}
             for row in rows:
                 try:
-                    opened[row] = embedder.pixels(images.open(row))
+                    opened[row] = self._prepared(images.open(row))
                 except ValueError as error:
                     if not skip_broken:
                         raise
                     logger.warning(str(error))
             if opened:
-                reading = _read_embeddings(self.model.bottleneck, embedder.compute(opened.values()))
-                found = dict(zip(opened, decider.decide(reading, rule[list(opened)]), strict=True))
-            for row, explanation in found.items():
-                explanation.subject = shown[row]
+                reading, all_maps = self._look(list(opened.values()))
+                decisions = decider.decide(reading, rule[list(opened)])
+                for row, explanation, maps in zip(opened, decisions, all_maps, strict=True):
+                    found[row], explanation.subject = explanation, shown[row]
+                    for each in explanation.concepts:
+                        if maps and each.name not in (explanation.intervened or ()):
+                            each.evidence = maps.region(places[each.name])
             yield from map(found.get, rows)
 
     def predict(self, source: Source, form: TableFormat, intervene: Any, **settings: Any) -> Iterator[Prediction]:
@@ -370,7 +236,8 @@ class ImageClassificationTask(ClassifierTask):
         trained = control.bottleneck
         with torch.random.fork_rng():
             torch.manual_seed(settings.seed)
-            control.cb_bottleneck = type(trained)(control.config).to(trained.kept)
+            control.config.confirms_concepts = False  # none would pass
+            control.cb_bottleneck = viral_bottleneck(control.config).to(trained.kept)
             control.bottleneck.reset_parameters()
             control.bottleneck.concept_embeddings.copy_(F.normalize(torch.randn_like(trained.concept_embeddings)))
             settings.train(
@@ -391,7 +258,10 @@ class ImageClassificationTask(ClassifierTask):
 
 def _read_embeddings(bottleneck: Any, embeds: Tensor) -> Reading:
     with evaluating(bottleneck):
-        return Reading(bottleneck(embeds)[1], embeds)
+        if not bottleneck.config.confirms_concepts:
+            return Reading(bottleneck(embeds)[0].concepts, embeds)
+        found, plain_logits, _ = bottleneck.readout(bottleneck.unit(embeds))
+        return Reading(bottleneck.activate(found), embeds, found, plain_logits=plain_logits)
 
 
 def _thumbnails(images: ImageColumn) -> list[Thumbnail]:

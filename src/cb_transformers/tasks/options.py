@@ -53,7 +53,9 @@ class ConceptOptions(TableFormat):
     )
     captioner: str | None = image_option("BLIP, or a chat model that sees; by default a small local one.")
     caption_prompt: str | None = image_option("What to ask that chat model about each image.")
-    captions_per_class: int | None = image_option("How many images of a class it describes: 10.", least=1)
+    captions_per_class: int | None = image_option(
+        "How many images of a class it describes: 10, or 200 in all.", least=1
+    )
     rationales: Location | None = image_option(
         "Write each image's scored phrases here, as JSON lines.", type=Path | None
     )
@@ -80,10 +82,10 @@ class TrainOptions(ConceptOptions):
         "The concepts, or a file of them; by default they are proposed.", type=Path | None
     )
     corrections: Source | None = concept_option(
-        "A table of people's answers, with the columns text, concept and value.", type=str | None
+        "A table of people's answers, with the columns text or path, concept and value.", type=str | None
     )
     start_from: Location | None = training_option(
-        "A text classifier or a frozen language model to go on from. Only new or reworded concepts train.",
+        "A classifier or a frozen language model to go on from. Only new or reworded concepts train.",
         type=str | None,
     )
     concepts_per_image: int | None = image_option("The most concepts that are active: 10.", least=1)

@@ -1,4 +1,4 @@
-"""A text classifier's questions for a person, as the rows of a corrections table."""
+"""A classifier's questions for a person, as the rows of a corrections table."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.corrections import MAX_CORRECTIONS, WORDS, Correction, answers_for, text_key
-from ..reports.review import questions
+from ..data.corrections import MAX_CORRECTIONS, WORDS, Correction, answers_for, correction_columns, text_key
 
 MOST_ROWS = 10_000
 
@@ -23,12 +22,13 @@ def review_rows(task: Any, texts: Sequence[str], count: int, earlier: Sequence[C
     known = {(text_key(answers.texts[row]), column) for row, column in np.argwhere(~np.isnan(answers.labels))}
     texts = list({text_key(text): text for text in texts}.values())
     texts = [texts[row] for row in np.random.default_rng(0).permutation(len(texts))[:MOST_ROWS]]
-    reading = task.read_texts(texts)
+    reading = task.read_inputs(texts)
 
-    def evidence(row: int, concept: int) -> str:
-        return "" if reading.peaks is None else task.evidence(texts[row], int(reading.peaks[row, concept])).text
-
-    due = (pair for pair in questions(task.model, reading) if (text_key(texts[pair[0]]), pair[1]) not in known)
-    asked = [(texts[row], names[concept], "", evidence(row, concept)) for row, concept in islice(due, count)]
-    kept = [(each.text, each.concept, WORDS.get(each.value, str(each.value)), "") for each in earlier]
-    return [dict(zip(("text", "concept", "value", "evidence"), cells, strict=True)) for cells in (*asked, *kept)]
+    due = (pair for pair in task.questions(reading) if (text_key(texts[pair[0]]), pair[1]) not in known)
+    asked = [
+        (str(texts[row]), names[concept], "", task.hint(texts[row], reading, row, concept))
+        for row, concept in islice(due, count)
+    ]
+    kept = [(str(each.text), each.concept, WORDS.get(each.value, str(each.value)), "") for each in earlier]
+    header = (*correction_columns(task.input_name), "evidence")
+    return [dict(zip(header, cells, strict=True)) for cells in (*asked, *kept)]

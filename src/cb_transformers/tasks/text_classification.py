@@ -39,6 +39,7 @@ from ..reports.audit_reasons import measure_reasons
 from ..reports.decisions import Decider, Evidence, Explanation, Reading
 from ..reports.evidence import evidence_at
 from ..reports.onnx import write_onnx
+from ..reports.review import questions
 from ..reports.trials import Trial
 from ..reports.words import add_words
 from ..text import counted, fold, printable
@@ -220,9 +221,9 @@ class TextClassificationTask(ClassifierTask):
             yield self.read([{"input_ids": ids} for ids in tokens])._replace(cut=cut), tokens
 
     def read_data(self, data: Dataset, column: str) -> Reading:
-        return self.read_texts(read_texts(data, column))
+        return self.read_inputs(read_texts(data, column))
 
-    def read_texts(self, texts: Sequence[str]) -> Reading:
+    def read_inputs(self, texts: Sequence[str]) -> Reading:
         return Reading.joined(reading for reading, _ in self._read_runs(texts))
 
     def trial(self, given: str, top: int) -> Trial:
@@ -238,10 +239,16 @@ class TextClassificationTask(ClassifierTask):
     def evidence(self, text: str, peak: int) -> Evidence:
         return evidence_at(self.tokenizer, text, len(self.token_ids([text])[0]), [peak])[0]
 
+    def questions(self, reading: Reading) -> Iterator[tuple[int, int]]:
+        return questions(self.model, reading)
+
+    def hint(self, text: str, reading: Reading, row: int, concept: int) -> str:
+        return "" if reading.peaks is None else self.evidence(text, int(reading.peaks[row, concept])).text
+
     def review(self, texts: list[str], count: int, earlier: list[Correction]) -> list[dict[str, str]]:
         return review_rows(self, texts, count, earlier)
 
-    def load_texts(self, source: Source, form: TableFormat) -> tuple[list[str], Any]:
+    def load_inputs(self, source: Source, form: TableFormat) -> tuple[list[str], Any]:
         config, splits = self.model.config, form.splits(["train", *ANY_SPLIT])
         if not isinstance(table := read_data(source, self._with_trained_columns(form), splits, labeled=False), Table):
             raise ValueError(f"The model reads texts, and {source_name(source)} holds none.")

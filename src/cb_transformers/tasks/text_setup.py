@@ -11,7 +11,7 @@ from transformers.utils import logging
 from ..concepts import ConceptSet
 from ..data.clause_labels import clause_names
 from ..data.columns import label_names, read_classes, read_texts
-from ..data.corrections import Correction, answers_for, read_corrections
+from ..data.corrections import answers_for
 from ..data.labeled import taught_data
 from ..data.loading import read_data
 from ..data.rows import column_tensor
@@ -27,23 +27,23 @@ from ..labeling.scoring import score_concepts
 from ..labeling.teacher import Teacher
 from ..pretrained import CBLLMForSequenceClassification
 from .base import FirstList
-from .classification import ClassifierSetup, classifier_epochs
+from .classification import classifier_epochs
 from .correcting import correct
 from .duration import training_seconds
 from .options import TrainOptions
-from .starting import HEAD_ARGUMENTS, held_out_digest, open_start, unread_concepts, with_concepts
+from .starting import CorrectableSetup, former_columns, with_concepts
 from .text import TEXT_OPTIONS, choose_scorer, choose_writer
 
 logger = logging.get_logger(f"transformers.{__name__}")
 
 
-class TextClassifierSetup(ClassifierSetup):
+class TextClassifierSetup(CorrectableSetup):
     own_options = (
-        *(*ClassifierSetup.own_options, *TEXT_OPTIONS),
-        *("concepts_per_class", "rounds", "max_windows", "named_only", "teacher", "corrections", "start_from"),
+        *(*CorrectableSetup.own_options, *TEXT_OPTIONS),
+        *("concepts_per_class", "rounds", "max_windows", "named_only", "teacher"),
     )
+    input_name = "text"
     max_length = DEFAULT_MAX_LENGTH
-    held_out: str | None = None
 
     @classmethod
     def read(cls, source: Source, options: TrainOptions) -> Table | Dataset:
@@ -52,20 +52,11 @@ class TextClassifierSetup(ClassifierSetup):
         refuse_options(options.given("label_column", "label_separator"), "the teacher gives the labels")
         return read_data(source, options, options.splits(["train"]), seed=options.seed, labeled=False)
 
-    def list_concepts(self) -> ConceptSet | None:
-        return super().list_concepts() or (self.start and ConceptSet(self.start.config.concepts))
+    def can_start_from(self, config: Any) -> bool:
+        return getattr(config, "reads_tokens", False)
 
-    @cached_property
-    def start(self) -> Any:
-        """The model to go on from, if any."""
-        return None if self.options.start_from is None else open_start(self.options, self.device)
-
-    @cached_property
-    def corrections(self) -> list[Correction]:
-        if self.options.corrections is None:
-            return []
-        refuse_options(self.options.given("recipe"), "corrections need a model that reads each token")
-        return read_corrections(self.options.corrections, self.options.encoding)
+    def held_out_keys(self, validation: Dataset) -> list[str]:
+        return read_texts(validation, "text")
 
     def parse(self, stored: Any) -> Dataset:
         if self.start and not self.options.text_columns:
@@ -85,14 +76,6 @@ class TextClassifierSetup(ClassifierSetup):
             raise ValueError("The teacher gives a number, and no class. Pass `task='regress'`.")
         rows = taught_data(table, self.options, teacher.labels, self.listed_names)
         return rows if classes is None else rows.filter(set(classes).issuperset, input_columns="label")
-
-    def split(self) -> tuple[Dataset, Dataset | None]:
-        rows, validation = super().split()
-        self.held_out = None if validation is None else held_out_digest(validation)
-        if self.start and not self.options.given("eval", "eval_split") and self.held_out != self.start.config.held_out:
-            logger.info("The model may have trained on any of these rows, so none is held out.")
-            rows, validation, self.held_out = self.rows, None, None
-        return rows, validation
 
     def read_validation(self, source: Source, splits: Sequence[str]) -> Dataset:
         if self.options.teacher is None:
@@ -178,9 +161,11 @@ class TextClassifierSetup(ClassifierSetup):
         return concepts
 
     def trained_already(self, concepts: ConceptSet) -> CBLLMForSequenceClassification | None:
-        if self.start and not unread_concepts(self.start, concepts):
-            return self.build(concepts)
-        return None
+        """Unless a concept is new or reworded, or was added and never trained."""
+        if not self.start:
+            return None
+        columns, is_trained = former_columns(self.start, concepts), self.start.bottleneck.reader.weight.any(1)
+        return self.build(concepts) if all(each is not None and is_trained[each] for each in columns) else None
 
     def label(self, rows: Dataset, validation: Dataset | None, concepts: ConceptSet) -> tuple[Dataset, Dataset | None]:
         options, settings = self.options, self.options.given("budget", "seed")
@@ -195,19 +180,12 @@ class TextClassifierSetup(ClassifierSetup):
         fields = self.options.given("max_windows", "named_only") | {"held_out": self.held_out}
         if self.start:
             self.start.config.update(fields)
-            return with_concepts(self.start, concepts)
+            return with_concepts(self.start, concepts, {"reader.weight": 0, "reader.bias": 0})
         fields |= self.config_fields()
         fields["text_columns"] = self.text_columns
         if self.options.teacher is not None:
             fields["teacher"] = self.teacher().public_name
         return CBLLMForSequenceClassification.from_backbone(self.backbone, concepts, **fields)
-
-    def arguments(self) -> dict[str, Any]:
-        fit = (self.start and self.start.config.head_fit) or {}
-        kept = {name: fit.get(key) for name, key in HEAD_ARGUMENTS.items()}
-        return {
-            name: value for each in (kept, super().arguments()) for name, value in each.items() if value is not None
-        }
 
     def revise(self, recipe: Any, rows: Dataset, validation: Dataset | None) -> list[str]:
         texts = [*read_texts(rows, "text"), *(read_texts(validation, "text") if validation else ())]

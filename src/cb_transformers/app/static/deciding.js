@@ -38,7 +38,17 @@ export async function explain() {
   if (takesFiles && !file) return forget("Choose an image first.");
   if (file?.size > MOST_MEGABYTES * 2 ** 20) return forget(`${file.name} is larger than ${MOST_MEGABYTES} MB.`);
   const sent = file ? [`image?${new URLSearchParams({ name: file.name })}`, file] : ["text", { text: subject.value }];
-  const reply = await ask(...sent, "Reading…");
+  await read(...sent);
+}
+
+export async function explainImageRow(row) {
+  forget();
+  subject.value = "";
+  await read("example", { row });
+}
+
+async function read(path, body) {
+  const reply = await ask(path, body, "Reading…");
   if (!reply?.concepts.length) return;
   trial = { key: reply.trial, concepts: new Map(reply.concepts.map((each) => [each.index, each])), changes: new Map() };
   picker.replaceChildren(...reply.concepts.map((each) => new Option(each.name, each.index)));

@@ -1,6 +1,6 @@
 // The workbench: its pages, which the server renders, and the bar that follows the server's status.
 import { byId, request } from "./common.js";
-import { explain, forget } from "./deciding.js";
+import { explain, explainImageRow, forget } from "./deciding.js";
 
 const view = byId("view");
 const POLL_MILLISECONDS = 1000;
@@ -73,9 +73,10 @@ function mark(group, button) {
 }
 
 async function tryRow(row) {
-  byId("subject").value = (await (await request(`row?row=${row}`)).json()).text;
+  const isImage = byId("subject").type === "file";
+  if (!isImage) byId("subject").value = (await (await request(`row?row=${row}`)).json()).text;
   if (pageName() !== "try") location.hash = "try";
-  await explain();
+  await (isImage ? explainImageRow(Number(row)) : explain());
   byId("answer").scrollIntoView({ block: "nearest" });
 }
 
