@@ -141,7 +141,8 @@ class WordScorer(PairScorer):
         self.shortlister, self.pairs = self, []
 
     def cosines(self, texts, descriptions):
-        return np.array([[len({*text.split()} & {*each.split()}) / 2 for each in descriptions] for text in texts])
+        words = [set(text.rstrip(".").split()) for text in texts]
+        return np.array([[len(own & set(each.split())) / 2 for each in descriptions] for own in words])
 
     def load(self):
         pass

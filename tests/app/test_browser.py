@@ -276,6 +276,21 @@ def test_an_expert_marks_reasons_edits_concepts_retrains_and_saves(page, visit, 
     assert not found(cbt.load_model(Path("model-corrected")), FOOD, "food").any()
 
 
+def test_an_expert_sees_maps_and_marks_a_grid_of_images(page, visit, photos):
+    page.set_viewport_size({"width": 390, "height": 800})
+    visit(cbt.load_model(photos / "model"), photos / "photos")
+    page.locator(".example").first.click()
+    expect(page.locator("#answer img").last).to_be_visible()
+
+    page.get_by_role("link", name="Concepts").click()
+    page.get_by_role("group", name="white foam").get_by_role("link", name="Mark images").click()
+    expect(wrong := page.get_by_role("button", name="Wrong")).to_have_count(20)
+    wrong.first.click()
+    expect(page.locator("#pending")).to_have_text("1 mark to learn.")
+    expect(page.locator("#view img").first).to_have_js_property("naturalWidth", 20)
+    assert not is_cut_off(page)
+
+
 def test_a_report_shows_its_plots_and_keeps_markup_as_text(page, tmp_path):
     model = tiny.scrambled(tiny.classifier())
     model.config.concept_names[0] = NASTY

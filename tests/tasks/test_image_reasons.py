@@ -16,8 +16,10 @@ from PIL import Image
 import cb_transformers as cbt
 from cb_transformers.data.concept_labels import label_sources, read_concept_labels
 from cb_transformers.fitting import directions
+from cb_transformers.fitting.familiarity import unseen_embeddings
 from cb_transformers.fitting.maps import fit_queries, smoothed
 from cb_transformers.labeling import cache
+from cb_transformers.labeling.picture_labels import caption_labels
 from cb_transformers.reports.regions import Maps, seen_box
 from cb_transformers.reports.review import images_to_check
 
@@ -69,14 +71,32 @@ def test_a_strange_image_gets_a_warning_and_no_reasons(photos):
     assert "not like anything" in explanation.warning
 
 
-def test_captions_count_by_their_mentions_and_each_claim_is_read_once():
+def test_one_mention_is_enough_and_each_claim_is_read_once():
     captions = [["red skin"], ["red skin", "a stem"], ["red skin", "red skin", "a stem"], ["no red skin"], []] * 4
     data = vision.image_data(20).add_column("captions", captions).add_column("thin stem", [0.25] * 20)
     scored = cbt.score_captions(data, ["red skin", "thin stem"], scorer=(scorer := vision.WordScorer()))
     labels = read_concept_labels(scored.remove_columns("thin stem"), ["red skin", "thin stem"])
-    np.testing.assert_array_equal(labels[:5], [[each, 0.25] for each in (1, 0.5, 1, 0, np.nan)])
+    np.testing.assert_array_equal(labels[:5], [[each, 0.25] for each in (1, 1, 1, 0, np.nan)])
     assert len(scorer.pairs) == len(set(scorer.pairs)) < 8
     assert label_sources(scored) == ["a count of words, reading the images' own captions"]
+
+
+@pytest.mark.parametrize(("score", "expected"), [(0.9, [[1, 0, 0], [0, 0, 0]]), (0.999, [[1, 1, 1], [0, 0, 0]])])
+def test_a_ready_scorer_spreads_no_phrase_over_its_neighbors(score, expected):
+    scorer = vision.WordScorer()
+    scorer._score_batch = lambda pairs: [score] * len(pairs)
+    labels = caption_labels([["white belly"], ["white"]], ["white belly", "white wing", "white eye"], scorer)
+    assert labels.tolist() == expected
+
+
+def test_stand_ins_for_new_images_are_harder_than_the_known_ones():
+    centers, classes = 0.4 * torch.randn(10, 100), torch.arange(10).repeat(10)
+    seen, new = (F.normalize(centers[classes] + torch.randn(100, 100)) for _ in range(2))
+    means = F.normalize(F.one_hot(classes).float().T @ seen)[classes]
+    known, imagined, real = (
+        float((each * means).sum(1).mean()) for each in (seen, unseen_embeddings(seen, F.one_hot(classes)), new)
+    )
+    assert real - 0.05 < imagined < known
 
 
 def test_a_small_budget_goes_to_the_closest_claims_whatever_the_concepts_share():

@@ -24,7 +24,7 @@ UNCONFIRMED_FLOOR = 1.5
 # People's answers. The prior puts a label of 0.5 at the floor, and rises so much for a standard deviation.
 PRIOR_SLOPE = 0.2
 # How far the answers are expected to move the level, the slope and a single image, and how far they may be off.
-LEVEL_SPREAD, SLOPE_SPREAD, IMAGE_SPREAD, ANSWER_NOISE = 0.2, 0.05, 0.4, 0.1
+LEVEL_SPREAD, SLOPE_SPREAD, IMAGE_SPREAD, ANSWER_NOISE = 0.4, 0.05, 0.4, 0.1
 ANSWERED_FLOOR, ANSWERED_SCALE = 0.6, 0.25
 
 

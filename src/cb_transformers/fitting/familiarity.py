@@ -1,7 +1,10 @@
-"""Telling images like those of training from images of something else, by their Mahalanobis distance."""
+"""What new images of the training classes look like: how far off they lie, and a sample of them."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from .gate import ridge_regression
 
 # In units of the embeddings' mean variance.
 RIDGE = 1.0
@@ -17,3 +20,12 @@ def fit_whitening(embeds: Tensor, mean: Tensor) -> Tensor:
     leverage = (centered @ whitening.T).square().sum(1)
     held_out = leverage / (1 - leverage).clamp(min=1e-9)
     return (whitening / (SLACK * held_out.quantile(SHARE, interpolation="higher") + 1e-9).sqrt()).float()
+
+
+def unseen_embeddings(embeds: Tensor, members: Tensor) -> Tensor:
+    """Each image's class mean, plus how another image differs from its own. The heads know the real ones by heart."""
+    weight, bias = ridge_regression(members, embeds, 1e-3)
+    means, class_size = F.linear(members.float(), weight, bias), max(2, len(embeds) / members.shape[1])
+    others = torch.randperm(len(embeds), generator=torch.Generator().manual_seed(0))
+    # A new image lies farther from its class's mean than those that made that mean.
+    return F.normalize(means + (embeds - means)[others] * ((class_size + 1) / (class_size - 1)) ** 0.5)

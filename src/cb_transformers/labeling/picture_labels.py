@@ -24,9 +24,11 @@ DEFAULT_BUDGET, FEWEST_PAIRS_PER_CONCEPT = 12_000, 50
 MOST_CLAIMS = 20_000
 # In cosine, for each time that a claim is `e` times as common.
 COMMON_BONUS = 0.04
-ENTAILED = 0.8
-# No caption says all that is there, so so many of an image's are enough.
-ENOUGH_MENTIONS = 2
+ENTAILED, SURELY_ENTAILED = 0.8, 0.99
+# In cosine. A claim that is so much closer to another concept is about that one, unless the scorer is sure.
+FARTHER = 0.2
+# A single word that so many concepts share, as they may "white", says none of them.
+AMBIGUOUS = 3
 FEWEST_FRAMED = 10
 ENDS = (".", "!", "?")
 
@@ -43,7 +45,7 @@ def score_captions(
     label_column: str = "label",
     seed: int = 0,
 ) -> Dataset:
-    """Return images with `concept_labels`: how far their captions mention each concept, or NaN if they have none.
+    """Return images with `concept_labels`: whether their captions mention each concept, or NaN if they have none.
 
     A concept that `data` labels in ten images or more is left as it is.
 
@@ -85,7 +87,7 @@ def score_captions(
 def caption_labels(
     captions: Sequence[Sequence[str]], descriptions: Sequence[str], scorer: Scorer, budget: int | None = None
 ) -> NDArray[np.float32]:
-    """`(images, concepts)`: how far an image's captions mention a concept, and NaN if it has none.
+    """`(images, concepts)`: whether an image's captions mention a concept, and NaN if it has none.
 
     Captions repeat themselves, so the scorer reads each of their claims once, and only those close to the concept.
     """
@@ -94,9 +96,12 @@ def caption_labels(
     if not any(said):
         raise ValueError("The captions say nothing, so no concept can be labeled.")
     claims, counts = zip(*Counter(claim for each in said for claim in each).most_common(MOST_CLAIMS), strict=True)
-    closeness = scorer.shortlister.cosines(claims, descriptions) + COMMON_BONUS * np.log(counts)[:, None]
-    wanted = (-closeness).argsort(0, kind="stable").argsort(0) < budget // len(descriptions)
-    entails = scorer.score(list(map(_statement, claims)), list(map(_statement, descriptions)), wanted) > ENTAILED
+    cosines = scorer.shortlister.cosines(claims, descriptions)
+    closeness = cosines + COMMON_BONUS * np.log(counts)[:, None]
+    closeness[_are_fragments(claims, descriptions)] = -np.inf
+    wanted = np.isfinite(closeness) & ((-closeness).argsort(0, kind="stable").argsort(0) < budget // len(descriptions))
+    scores = scorer.score(list(map(_statement, claims)), list(map(_statement, descriptions)), wanted)
+    entails = scores > np.where(cosines >= cosines.max(1, keepdims=True) - FARTHER, ENTAILED, SURELY_ENTAILED)
 
     places = {claim: place for place, claim in enumerate(claims)}
     pairs = np.array([(row, places[claim]) for row, each in enumerate(said) for claim in each if claim in places])
@@ -104,13 +109,20 @@ def caption_labels(
     labels = np.full((len(captions), len(descriptions)), np.nan, np.float32)
     for row, own in enumerate(np.split(mentions, np.cumsum(list(map(len, captions)))[:-1])):
         if len(own):
-            labels[row] = (own.sum(0) / min(len(own), ENOUGH_MENTIONS)).clip(max=1)
+            labels[row] = own.any(0)  # no caption says all that is there
     return labels
 
 
 def _claims(caption: str) -> list[str]:
     clauses = [caption[start:end].lower().rstrip(".,;") + "." for start, end in clause_spans(caption)]
     return list(dict.fromkeys([*caption_phrases(caption), *clauses]))
+
+
+def _are_fragments(claims: Sequence[str], descriptions: Sequence[str]) -> NDArray[np.bool_]:
+    wordings = [set(each.lower().rstrip(".").split()) for each in descriptions]
+    counts = Counter(word for words in wordings for word in words)
+    words = [claim.rstrip(".") for claim in claims]
+    return np.array([counts[word] >= AMBIGUOUS and {word} not in wordings for word in words])
 
 
 def _without_frame(descriptions: Sequence[str]) -> list[str]:

@@ -20,9 +20,10 @@ from ..data.corrections import Correction
 from ..data.images import ImageColumn, as_images
 from ..data.loading import ANY_SPLIT, read_data, with_attribute_labels
 from ..data.pictures import Picture, images_of, pictures_in
-from ..data.rows import column_tensor, sample_rows, with_array
+from ..data.rows import class_members, column_tensor, sample_rows, with_array
 from ..data.sources import Source, source_name
 from ..data.table import Table, TableFormat
+from ..fitting.familiarity import unseen_embeddings
 from ..labeling.embeddings import EMBEDDING_BATCH_SIZE, ImageEmbedder, embed_pictures
 from ..modeling.modeling_viral import viral_bottleneck
 from ..modeling.pipelines import ClassifierPipeline
@@ -42,7 +43,7 @@ from ..reports.trials import Trial
 from ..text import counted, printable
 from .base import Prediction, UnreadInputsError
 from .classification import ClassifierTask
-from .image_recipes import EMBEDS, PublishedVIRALRecipe, VIRALRecipe
+from .image_recipes import EMBEDS, START_ROWS, PublishedVIRALRecipe, VIRALRecipe
 from .image_setup import ImageSetup
 from .reviewing import review_rows
 
@@ -96,8 +97,13 @@ class ImageClassificationTask(ClassifierTask):
         return F.normalize(embeds.float(), dim=-1)
 
     def encode(self, data: Dataset, column: str) -> Dataset:
-        embeds = self.embeddings(data, column).numpy()
-        return with_array(Dataset.from_dict({"row": range(len(embeds))}), EMBEDS, embeds).remove_columns("row")
+        return _as_rows(self.embeddings(data, column))
+
+    def fit_margin(self, rows: Dataset, validation: Dataset | None) -> None:
+        rows = sample_rows(rows, START_ROWS)
+        unseen = unseen_embeddings(column_tensor(rows, EMBEDS), class_members(rows, self.model.config))
+        held_out = [column_tensor(validation, EMBEDS)] if validation else []
+        super().fit_margin(_as_rows(torch.cat([unseen, *held_out])), None)
 
     def read(self, rows: Dataset) -> Reading:
         return _read_embeddings(self.model.bottleneck, column_tensor(rows, EMBEDS))
@@ -254,6 +260,10 @@ class ImageClassificationTask(ClassifierTask):
         if "spatial_shapes" in inputs:
             raise ValueError("A tower that takes images of any shape, as SigLIP 2's NaFlex does, cannot be exported.")
         write_onnx(self.model, inputs, ["batch"], path)
+
+
+def _as_rows(embeds: Tensor) -> Dataset:
+    return with_array(Dataset.from_dict({"row": range(len(embeds))}), EMBEDS, embeds.numpy()).remove_columns("row")
 
 
 def _read_embeddings(bottleneck: Any, embeds: Tensor) -> Reading:
