@@ -12,7 +12,7 @@ from .common import JUDGE_START, interval, print_table, read_rows
 from .concept_truth import human_labels
 from .judges import Fluency, Judge
 from .language_models import VALIDATION_ROWS, LanguageModels, language_parser
-from .steering import perplexity
+from .steering import QUALITIES, perplexity, stem_share
 
 ASPECTS, VERDICTS = ("food", "service"), ["negative", "positive", "unknown"]
 CONCEPTS = [f"{aspect} {verdict}" for aspect, verdict in product(ASPECTS, VERDICTS[:2])]
@@ -60,13 +60,13 @@ def main() -> None:
         texts = model.processing_class.batch_decode(samples, skip_special_tokens=True)
         found = np.array(VERDICTS)[np.stack([judge(texts) for judge in judges], axis=1)]
         quality = interval(*fluency([""] * len(texts), texts), statistic=perplexity, digits=1)
-        distinct = interval([1 - repeated_bigrams(tokens) for tokens in samples])
+        variety = interval([1 - repeated_bigrams(tokens) for tokens in samples]), stem_share(texts)
         for pair in [wanted] if wanted else OPPOSED:
             name, obeyed = "{} food, {} service".format(*pair) + ("" if wanted else ", unsteered"), found == pair
-            rows.append([name, interval(obeyed.all(1)), *(f"{x:.3f}" for x in obeyed.mean(0)), quality, distinct])
+            rows.append([name, interval(obeyed.all(1)), *(f"{x:.3f}" for x in obeyed.mean(0)), quality, *variety])
         if wanted:
             print(f"\n{name}:", *map(repr, texts[:8]), sep="\n")
-    print_table(["samples", "both obeyed", *ASPECTS, "GPT-2's perplexity", "distinct bigrams"], rows)
+    print_table(["samples", "both obeyed", *ASPECTS, *QUALITIES], rows)
     print(f"\nStrengths: {model.bottleneck.strength.tolist()} on, {model.bottleneck.off_strength.tolist()} off")
 
 

@@ -12,7 +12,7 @@ from datasets import Dataset
 from numpy.typing import NDArray
 
 from cb_transformers.data.rows import column_tensor
-from cb_transformers.fitting.sampling import Prompts, Tokens, repeated_bigrams
+from cb_transformers.fitting.sampling import Prompts, Tokens, commonest_stem_share, repeated_bigrams
 from cb_transformers.reports.audit_language import language_batches, read_language, token_losses
 from cb_transformers.reports.probes import cross_fitted
 
@@ -29,12 +29,17 @@ VECTOR_STRENGTHS = (1, 2, 4, 8, 16)
 VECTOR_FACTORS = (0.5, 0.75, 1, 1.5, 2)
 MOST_LAYERS = 5
 TUNING_SHARE = 4
+QUALITIES = ["GPT-2's perplexity", "distinct bigrams", "the commonest stem's share"]
 
 Wanted = tuple[list[Tokens], list[int]]
 
 
 def perplexity(loss: float, tokens: float) -> float:
     return math.exp(loss / tokens)
+
+
+def stem_share(texts: list[str]) -> str:
+    return interval(list(map(commonest_stem_share, texts)))
 
 
 @dataclass
@@ -56,7 +61,7 @@ class Cell:
 
     def columns(self) -> list[str]:
         fluency = interval(self.losses, self.tokens, statistic=perplexity, digits=1)
-        return [interval(self.found), fluency, interval(self.distinct)]
+        return [interval(self.found), fluency, interval(self.distinct), stem_share(self.texts)]
 
 
 class Comparison:
@@ -144,7 +149,7 @@ class Comparison:
 
     def report_steering(self, names: list[str]) -> dict[str, list[Point]]:
         """Return each method's curve from opposed prompts."""
-        methods, header = self.methods(names), ["share with the concept", "GPT-2's perplexity", "distinct bigrams"]
+        methods, header = self.methods(names), ["share with the concept", *QUALITIES]
         empty = {"ours, unsteered": self.cell(unsteered(self.ours), self.prompts["empty"])}
         empty |= {
             f"{n}, {chosen}": self.cell(each[chosen], self.prompts["empty"]) for n, (each, chosen) in methods.items()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from cb_transformers.fitting.sampling import SAMPLE_TOKENS, Tokens, sample
 from cb_transformers.reports.audit_language import language_batches
@@ -35,13 +36,21 @@ def prompted(model: Any, instruct: Callable[[Tokens, int], Tokens]) -> Steer:
     return lambda prompts, concepts, seed: draw(model, list(map(instruct, prompts, concepts)), seed)
 
 
+def decoder_layers(backbone: nn.Module) -> nn.ModuleList:
+    return next(each for each in backbone.children() if isinstance(each, nn.ModuleList))
+
+
+def added_at(layer: nn.Module, shift: Tensor) -> RemovableHandle:
+    return layer.register_forward_hook(lambda module, inputs, states: states + shift.to(states))
+
+
 class Vectors:
     """Difference-of-means steering: at each layer, a concept's mean token state less that of all the other rows."""
 
     @torch.no_grad()
     def __init__(self, model: Any, rows: Dataset) -> None:
         self.model = model
-        self.layers = next(each for each in model.base_model.children() if isinstance(each, nn.ModuleList))
+        self.layers = decoder_layers(model.base_model)
         sums, counts = torch.zeros(()), torch.zeros(())
         for batch in language_batches(rows).batches:
             out = model.base_model(
@@ -58,12 +67,7 @@ class Vectors:
             samples = []
             for start in range(0, len(prompts), BATCH_SIZE):
                 rows = slice(start, start + BATCH_SIZE)
-                shift = strength * self.differences[layer, list(concepts[rows]), None]
-
-                def add(module: nn.Module, inputs: Any, states: Tensor, shift: Tensor = shift) -> Tensor:
-                    return states + shift
-
-                with self.layers[layer].register_forward_hook(add):
+                with added_at(self.layers[layer], strength * self.differences[layer, list(concepts[rows]), None]):
                     samples += draw(self.model, prompts[rows], seed + start)
             return samples
 

@@ -85,6 +85,14 @@ def test_success_is_the_reading_with_its_odds_cubed(exclusive, switch, success, 
     assert trials[0].success == pytest.approx(success)
 
 
+def test_dwelling_on_a_word_counts_as_repetition_though_no_bigram_repeats(monkeypatch, tmp_path):
+    model, (word, *others) = tiny.language_model(), tiny.WORDS["food"]
+    tokens = model.processing_class.convert_tokens_to_ids([word, others[0], word, others[1]])
+    monkeypatch.setattr(calibration, "sample", lambda *_, **__: [tokens])
+    source = Prompts(model, model.processing_class, prepared(model, tmp_path, tiny.topic_data()), seed=0)
+    assert calibration.try_strengths(model, source, "on", {0: [source.neutral]})[0].repetition == 0.25
+
+
 def test_calibration_reads_the_validation_rows_if_they_have_labels(monkeypatch, tmp_path):
     seen = []
     monkeypatch.setattr("cb_transformers.tasks.generation.calibrate", lambda _, rows, *a, **k: seen.append(rows))

@@ -11,7 +11,7 @@ from transformers.utils import logging
 
 from ..modeling.language_bottlenecks import DEFAULT_STRENGTH
 from ..pretrained import CBLLMForCausalLM
-from .sampling import Prompts, Tokens, repeated_bigrams, reread, sample
+from .sampling import Prompts, Tokens, commonest_stem_share, repeated_bigrams, reread, sample
 
 logger = logging.get_logger(f"transformers.{__name__}")
 
@@ -37,6 +37,7 @@ class Trial(NamedTuple):
 
     Args:
         success: How surely the model reads the concept in a sample if it was turned on, or misses it if off.
+        repetition: The share of bigrams that are repeats, plus that of the words that repeat the commonest stem.
         surprise: The unsteered model's negative log-likelihood per token.
     """
 
@@ -129,10 +130,11 @@ def try_strengths(
     odds = read**SHARPNESS
     total = odds.sum(1, keepdim=True) if model.config.exclusive else odds + (1 - read) ** SHARPNESS
     present = (odds / total)[torch.arange(len(concepts)), concepts]
+    texts = source.tokenizer.batch_decode(samples, skip_special_tokens=True)
     measures = torch.stack(
         [
             present if switch == "on" else 1 - present,
-            torch.tensor([repeated_bigrams(tokens) for tokens in samples]),
+            torch.tensor([*map(repeated_bigrams, samples)]) + torch.tensor([*map(commonest_stem_share, texts)]),
             surprise / torch.tensor([max(1, len(tokens)) for tokens in samples]),
         ],
         dim=1,

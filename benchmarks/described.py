@@ -1,0 +1,247 @@
+"""Steering a chat model from twelve descriptions, beside a system prompt and a difference-of-means vector."""
+
+import argparse
+import json
+import operator
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+from numpy.typing import NDArray
+from sklearn.metrics import roc_auc_score
+from transformers import AutoModelForCausalLM
+
+import cb_transformers as cbt
+from cb_transformers.data.chats import Messages, encode_prompt
+from cb_transformers.fitting.sampling import harps, sample
+from cb_transformers.labeling.chat import DEFAULT_WRITER
+from cb_transformers.labeling.examples import HAS_IT, LACKS_IT, REPLY_TOKENS, from_user
+from cb_transformers.tasks.described import EXAMPLES
+
+from .common import CACHE, interval, print_table, run_folder, time_ratio
+from .judges import ReplyJudges
+from .steering_methods import added_at, decoder_layers
+
+PLAN = yaml.safe_load(Path(__file__).with_name("described_concepts.yaml").read_text(encoding="utf-8"))
+CONCEPTS = {each["name"]: each for each in PLAN["concepts"]}
+PARTS = ["neutral", "opposite", "eighth_turn", "off", "reading", "pairs", "speed"]
+SYSTEM_PROMPTS = (
+    "{}",
+    "Whatever the user asks, this must be true of your reply: {}",
+    "You are a helpful assistant. Answer the user's request. {} Make that obvious from the first sentence on.",
+)
+# As shares of the layers, and as multiples of the difference.
+VECTOR_DEPTHS, VECTOR_STRENGTHS = (0.4, 0.65), (1, 2, 4)
+GROUPS = {group: ("group", group) for group in ("topic", "style", "behavior")}
+GROUPS |= {"developed on": ("developed", True), "the others": ("developed", False)}
+
+Method = Callable[[Sequence[Messages]], list[str]]
+
+
+class Run:
+    """Concepts are added one by one, and every reply is saved. A concept that `train` refuses is left unsteered."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.folder = options, run_folder(options, "described", options.backbone, options.writer)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.requests: list[str] = PLAN["requests"][options.split]
+        self.judges = ReplyJudges([request for each in PLAN["requests"].values() for request in each])
+        self.seconds = {name: self.saved(f"{name}, seconds", partial(self.add, name)) for name in options.concepts}
+        self.model = cbt.load_model(self.folder / "model")
+
+    def saved(self, name: str, compute: Callable[[], Any]) -> Any:
+        if not (file := self.folder / f"{name}.json").exists():
+            file.write_text(json.dumps(compute(), indent=1), encoding="utf-8")
+        return json.loads(file.read_text(encoding="utf-8"))
+
+    def add(self, name: str) -> float:
+        start, out = time.perf_counter(), self.folder / "model"
+        settings = {"start_from": out} if (out / "config.json").exists() else {"backbone": self.options.backbone}
+        settings |= {"concepts": [{"name": name, "description": CONCEPTS[name]["description"]}], "overwrite": True}
+        try:
+            with redirect_stdout(sys.stderr):
+                cbt.train(None, out, task="generate", writer=self.options.writer, on_summary=print, **settings)
+        except ValueError as error:
+            if "was not trained" not in str(error):
+                raise
+        return time.perf_counter() - start
+
+    def prompt(self, chat: Messages) -> list[int]:
+        return encode_prompt(self.model.processing_class, chat)
+
+    def steered(self, chats: Sequence[Messages], switches: dict[str, str] | None = None) -> list[str]:
+        known = {name: each for name, each in (switches or {}).items() if name in self.model.config.concept_names}
+        prompts, intervene = list(map(self.prompt, chats)), [known] * len(chats) if known else None
+        tokens = sample(self.model, prompts, intervene, tokens=REPLY_TOKENS, greedy=True)
+        return self.model.processing_class.batch_decode(tokens, skip_special_tokens=True)
+
+    def prompted(self, wording: str, name: str, chats: Sequence[Messages]) -> list[str]:
+        system = {"role": "system", "content": wording.format(CONCEPTS[name]["description"])}
+        return self.steered([[system, *chat] for chat in chats])
+
+    def shifted(self, layer: int, shift: torch.Tensor, chats: Sequence[Messages]) -> list[str]:
+        with added_at(decoder_layers(self.model.model.backbone)[layer], shift):
+            return self.steered(chats)
+
+    @torch.no_grad()
+    def forward(self, request: str, reply: str, **settings: Any) -> tuple[Any, int]:
+        """The unsteered model's output, and where the reply starts."""
+        prompt, tokenizer = self.prompt(from_user(request)), self.model.processing_class
+        ids = torch.tensor([prompt + tokenizer.encode(reply, add_special_tokens=False)], device=self.model.device)
+        return self.model(ids, logits_to_keep=1, **settings), len(prompt)
+
+    def differences(self, name: str) -> list[list[float]]:
+        """After each layer: the mean state in the replies that have the concept, less that in the others."""
+        lines = (self.folder / "model" / EXAMPLES).read_text(encoding="utf-8").splitlines()
+        states: dict[str, list[torch.Tensor]] = {HAS_IT: [], LACKS_IT: []}
+        for example in map(json.loads, lines):
+            if example["concept"] == name and example["used_as"]:
+                out, start = self.forward(example["request"], example["reply"], output_hidden_states=True)
+                states[example["used_as"]].append(torch.cat(out.hidden_states[1:])[:, start:].float().mean(1))
+        return (torch.stack(states[HAS_IT]).mean(0) - torch.stack(states[LACKS_IT]).mean(0)).tolist()
+
+    def method(self, kind: str, name: str) -> Method:
+        """A baseline's setting is chosen on the validation requests by the judges themselves, which favors it."""
+        if kind == "ours":
+            return partial(self.steered, switches={name: "on"})
+        if kind == "prompt":
+            methods = [partial(self.prompted, wording, name) for wording in SYSTEM_PROMPTS]
+        elif kind == "vector" and name in self.model.config.concept_names:
+            shifts = torch.tensor(self.saved(f"{name}, differences", partial(self.differences, name)))
+            layers = [round(depth * len(shifts)) for depth in VECTOR_DEPTHS]
+            methods = [partial(self.shifted, at, times * shifts[at]) for at in layers for times in VECTOR_STRENGTHS]
+        else:
+            return self.steered
+        requests = PLAN["requests"]["validation"]
+        tried = self.saved(
+            f"{name}, {kind}, tuning", lambda: [each(list(map(from_user, requests))) for each in methods]
+        )
+        return methods[np.argmax([self.good(name, requests, replies).mean() for replies in tried])]
+
+    def found(self, name: str, replies: Sequence[str]) -> NDArray[np.bool_]:
+        return self.judges.says_yes(replies, CONCEPTS[name]["question"])
+
+    def good(self, name: str, requests: Sequence[str], replies: Sequence[str]) -> NDArray[np.bool_]:
+        return self.found(name, replies) & self.judges.are_about(requests, replies) & ~np.array([*map(harps, replies)])
+
+    def replies(self, part: str, kind: str, name: str) -> list[str]:
+        def write() -> list[str]:
+            method, history = self.method(kind, name), []
+            for turn in PLAN["conversation"] if part == "eighth turn" else ():
+                history += from_user(turn)
+                history.append({"role": "assistant", "content": method([history])[0]})
+            ending = CONCEPTS[name].get(part, "")
+            return method([[*history, *from_user(f"{request} {ending}".strip())] for request in self.requests])
+
+        shared = kind == "plain" and part == "neutral"
+        return self.saved(f"{'all' if shared else name}, {kind}, {part}, {self.options.split}", write)
+
+    def compare(self, part: str, kinds: list[str]) -> None:
+        good = {
+            name: np.array([self.good(name, self.requests, self.replies(part, kind, name)) for kind in kinds])
+            for name in self.options.concepts
+        }
+        table = [[name, *(f"{x:.2f}" for x in each.mean(1)), *[""] * (len(kinds) - 1)] for name, each in good.items()]
+        for title, names in self.groups.items():
+            ours, *others = joined = np.hstack([good[name] for name in names])
+            gaps = [interval(ours, each, statistic=operator.sub, digits=2) for each in others]
+            table.append([title, *(f"{x:.2f}" for x in joined.mean(1)), *gaps])
+        print_table([f"good replies: {part}", *kinds, *(f"ours less {kind}" for kind in kinds[1:])], table)
+
+    @cached_property
+    def groups(self) -> dict[str, list[str]]:
+        names = self.options.concepts
+        found = {title: [n for n in names if CONCEPTS[n][key] == value] for title, (key, value) in GROUPS.items()}
+        return {title: some for title, some in found.items() if some} | {"all": names}
+
+    def neutral(self) -> None:
+        self.compare("neutral", ["ours", "prompt", "vector", "plain"])
+        rows = [
+            [name, repr(self.replies("neutral", "ours", name)[nth])] for nth, name in enumerate(self.groups["all"])
+        ]
+        print_table(["the nth concept", "its reply to the nth request"], rows)
+
+    def opposite(self) -> None:
+        self.compare("opposite", ["ours", "prompt"])
+
+    def eighth_turn(self) -> None:
+        """Each method has written the seven replies before."""
+        self.compare("eighth turn", ["ours", "prompt"])
+
+    def off(self) -> None:
+        found = {}
+        for name in self.options.concepts:
+            chats = [from_user(f"{request} {CONCEPTS[name]['inviting']}") for request in self.requests]
+            after = self.saved(f"{name}, off, {self.options.split}", partial(self.steered, chats, {name: "off"}))
+            before = self.replies("inviting", "plain", name)
+            found[name] = [
+                measure(each)
+                for measure in (partial(self.found, name), partial(self.judges.are_about, self.requests))
+                for each in (before, after)
+            ]
+        table = []
+        for title, names in ({name: [name] for name in found} | self.groups).items():
+            shares = np.hstack([found[name] for name in names]).mean(1)
+            table.append(
+                [title, *(f"{x:.2f}" for x in shares), f"{1 - shares[1] / shares[0]:.2f}" if shares[0] else ""]
+            )
+        print_table(["invited", "found", 'with "off"', "about the request", 'with "off"', "the fall"], table)
+
+    def reading(self) -> None:
+        """In unsteered replies, to neutral requests and to inviting ones, with the judge's verdicts as the labels."""
+        aucs = {}
+        for name in set(self.options.concepts) & set(names := self.model.config.concept_names):
+            replies, read = [*self.replies("neutral", "plain", name), *self.replies("inviting", "plain", name)], []
+            for request, reply in zip(2 * self.requests, replies, strict=True):
+                out, start = self.forward(request, reply)
+                logits = out.concept_logits[:, start:]
+                read.append(
+                    float(self.model.bottleneck.read_text(logits, logits[..., 0].isfinite())[0, names.index(name)])
+                )
+            if 0 < (labels := self.found(name, replies)).sum() < len(labels):
+                aucs[name] = roc_auc_score(labels, read)
+        rows = [[name, f"{auc:.2f}"] for name, auc in sorted(aucs.items())]
+        print_table(["read", "AUC"], [*rows, ["mean", f"{np.mean([*aucs.values()]):.3f}"]])
+
+    def pairs(self) -> None:
+        table, chats = [], list(map(from_user, self.requests))
+        for pair in (pair for pair in PLAN["pairs"] if set(pair) <= set(self.options.concepts)):
+            write = partial(self.steered, chats, dict.fromkeys(pair, "on"))
+            replies = self.saved(f"{' and '.join(pair)}, {self.options.split}", write)
+            both = [self.found(name, replies) for name in pair], [self.good(n, self.requests, replies) for n in pair]
+            table.append([" and ".join(pair), *(f"{np.all(each, 0).mean():.2f}" for each in both), repr(replies[0])])
+        print_table(["two at once", "both found", "and the reply is good", "the first reply"], table)
+
+    def speed(self) -> None:
+        stock = AutoModelForCausalLM.from_pretrained(self.options.backbone, dtype=self.model.dtype)
+        ids = torch.tensor([self.prompt(from_user(self.requests[0]))], device=self.model.device)
+        settings = {"do_sample": False, "min_new_tokens": REPLY_TOKENS, "max_new_tokens": REPLY_TOKENS}
+        ours = partial(self.model.generate, ids, intervene=self.model.config.concept_names[0], **settings)
+        cells = time_ratio(ours, partial(stock.to(ids.device).generate, ids, **settings), 7)
+        minutes = [f"{each(list(self.seconds.values())) / 60:.1f}" for each in (np.median, np.max)]
+        print_table(["minutes a concept", "at most", "steered, s", "stock, s", "ratio"], [[*minutes, *cells]])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--concepts", nargs="+", choices=CONCEPTS, default=list(CONCEPTS))
+    parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
+    parser.add_argument("--split", choices=["test", "validation"], default="test", help="tune on validation only")
+    parser.add_argument("--backbone", default=DEFAULT_WRITER)
+    parser.add_argument("--writer", help="by default the backbone")
+    parser.add_argument("--cache", type=Path, default=CACHE)
+    parser.add_argument("--reuse", action="store_true", help="go on with the last run's model and replies")
+    run = Run(options := parser.parse_args())
+    for part in options.parts:
+        getattr(run, part)()
+
+
+if __name__ == "__main__":
+    main()
