@@ -45,7 +45,6 @@ class Trial:
             self._models[name] = self.sets[name].trained(with_maps=True)
         return self._models[name]
 
-    @torch.no_grad()
     def sample(self, name: str, count: int) -> tuple[Any, Any]:
         """Some held-out images whose decisions are named, and their explanations."""
         named = self.sets[name].answer(self.model(name)).named
@@ -54,7 +53,6 @@ class Trial:
         )
         return ImageColumn(rows), cbt.explain(self.model(name), rows, top=None)
 
-    @torch.no_grad()
     def strangers(self) -> None:
         """The two sets of birds are no strangers to each other."""
         table = []
@@ -66,7 +64,6 @@ class Trial:
             table.append([name, *("" if n != name and n[:3] == name[:3] else f"{x:.3f}" for n, x in named.items())])
         print_table(["named by the model of", *self.sets], table)
 
-    @torch.no_grad()
     def answers(self) -> None:
         """Half of the labeled images answer for the others. On validation, votes are drawn from the class's mean."""
         if "sun23" not in self.sets:
@@ -83,8 +80,7 @@ class Trial:
             for concept in range(said.shape[1]):
                 rows = images_to_check(presence[asked, concept])[:IMAGES_A_CONCEPT]
                 said[rows, concept] = votes[asked][rows, concept] > 0.5
-            with torch.enable_grad():
-                corrected = methods.trained(answers=(embeds[asked], torch.from_numpy(said)))
+            corrected = methods.trained(answers=(embeds[asked], torch.from_numpy(said)))
             after[measured] = methods.answer(corrected).shown[measured]
         table, rows = [], np.concatenate(halves)
         for title, shown in (("no answers", before[rows]), (f"{IMAGES_A_CONCEPT} a concept", after[rows])):
