@@ -128,8 +128,8 @@ class Trial:
                 falls.append((read[0] - read[1:]).tolist())
             here, elsewhere = zip(*falls, strict=True)
             gap = interval(here, elsewhere, statistic=operator.sub)
-            table.append([name, interval(here), interval(elsewhere), gap, f"{np.mean(here) / np.mean(elsewhere):.1f}"])
-        print_table(["the fall in presence", "with its evidence covered", "elsewhere", "difference", "ratio"], table)
+            table.append([name, interval(here), interval(elsewhere), gap])
+        print_table(["the fall in presence", "with its evidence covered", "elsewhere", "difference"], table)
 
     def speed(self) -> None:
         """Both open and prepare their images."""

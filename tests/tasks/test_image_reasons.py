@@ -16,7 +16,7 @@ from PIL import Image
 import cb_transformers as cbt
 from cb_transformers.data.concept_labels import label_sources, read_concept_labels
 from cb_transformers.fitting import directions
-from cb_transformers.fitting.familiarity import unseen_embeddings
+from cb_transformers.fitting.familiarity import fit_whitening, unseen_embeddings
 from cb_transformers.fitting.maps import fit_queries, smoothed
 from cb_transformers.labeling import cache
 from cb_transformers.labeling.picture_labels import caption_labels
@@ -63,6 +63,15 @@ def test_what_no_caption_says_is_listed_and_never_a_reason(photos):
     assert "2 of 6 concepts could not be confirmed" in summary
     assert summary.endswith("white foam; thin stem")
     assert "a count of words, reading the images' own captions" in model.config.label_sources
+
+
+def test_a_few_odd_training_images_do_not_make_strangers_familiar():
+    train, new, strangers = torch.randn(3, 1000, 32, generator=torch.Generator().manual_seed(0))
+    train[:20] *= 3
+    whitening = fit_whitening(train, torch.zeros(32))
+    own, other = ((F.linear(each, whitening).norm(dim=1) <= 1).float().mean() for each in (new, 2 * strangers))
+    assert own > 0.93
+    assert other < 0.01
 
 
 def test_a_strange_image_gets_a_warning_and_no_reasons(photos):

@@ -8,8 +8,8 @@ from .gate import ridge_regression
 
 # In units of the embeddings' mean variance.
 RIDGE = 1.0
-# The limit is this many times the squared distance within which this share of held-out images lie.
-SLACK, SHARE = 1.15, 0.99
+# Of held-out images, within the limit. The farthest few are as odd as pictures of something else.
+FAMILIAR_SHARE = 0.95
 
 
 def fit_whitening(embeds: Tensor, mean: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ def fit_whitening(embeds: Tensor, mean: Tensor) -> Tensor:
     whitening = (axes / (variances + RIDGE * variances.mean() + 1e-9).sqrt()).T
     leverage = (centered @ whitening.T).square().sum(1)
     held_out = leverage / (1 - leverage).clamp(min=1e-9)
-    return (whitening / (SLACK * held_out.quantile(SHARE, interpolation="higher") + 1e-9).sqrt()).float()
+    return (whitening / (held_out.quantile(FAMILIAR_SHARE, interpolation="higher") + 1e-9).sqrt()).float()
 
 
 def unseen_embeddings(embeds: Tensor, members: Tensor) -> Tensor:
