@@ -108,6 +108,19 @@ def test_the_trainer_learns_the_same_in_any_unit(tmp_path):
     assert error < 75_000  # and the best single number is off by 83,000
 
 
+def test_the_plain_head_keeps_to_the_numbers_that_training_has_seen(folder):
+    model = cbt.load_model(folder / "model")
+    batch, bottleneck = tiny.batch(model, ["the"]), model.bottleneck
+    bottleneck.margin.fill_(1e6)
+    for bias, end in ((-100, PRICES["food"]), (100, PRICES["sport"])):
+        bottleneck.plain.bias.data.fill_(bias)
+        assert model.eval()(**batch).logits.item() == end
+        assert model.train()(**batch, labels=torch.tensor([float(end)])).loss == 0
+        assert model(**batch, labels=torch.tensor([0.0])).loss > 1000
+    model(**batch, labels=torch.tensor([400_000.0]))
+    assert model.eval()(**batch).logits.item() == 400_000
+
+
 def test_concepts_are_proposed_for_low_and_high_numbers():
     data = test_proposing.tickets().map(lambda row: {"stars": 1 + 4 * (row["label"] == "praise")})
     with mock_endpoint(test_proposing.answer) as server:

@@ -232,33 +232,43 @@ class NumberBottleneck(TokenBottleneck):
 
     Buffers:
         target_mean, target_std: Those of the training rows' numbers.
+        target_min, target_max: Likewise. The plain head's answers stay between them.
     """
 
     target_mean: Tensor
     target_std: Tensor
+    target_min: Tensor
+    target_max: Tensor
 
     def __init__(self, config: CBLLMSequenceClassificationConfig) -> None:
         super().__init__(config)
-        for name in ("target_mean", "target_std"):
+        for name in ("target_mean", "target_std", "target_min", "target_max"):
             self.register_buffer(name, torch.empty(()))
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         init.zeros_(self.target_mean)
         init.ones_(self.target_std)
+        init.constant_(self.target_min, -math.inf)
+        init.constant_(self.target_max, math.inf)
         init.constant_(self.margin, NO_LEAD)  # gradient steps would not bring the head to a large unit
 
     @torch.no_grad()
     def fit_scale(self, targets: Tensor) -> None:
         self.target_mean.fill_(targets.mean().item())
         self.target_std.fill_(targets.std(correction=0).item() or 1.0)
+        self.target_min.fill_(targets.min().item())
+        self.target_max.fill_(targets.max().item())
         self.head.weight.mul_(self.target_std)
         self.head.bias.copy_(self.target_mean)
 
     def read(self, states: Tensor, mask: Tensor) -> Readout:
         readout = super().read(states, mask)
         assert readout.plain_logits is not None
-        return readout._replace(plain_logits=self.target_mean + self.target_std * readout.plain_logits)
+        values = self.target_mean + self.target_std * readout.plain_logits
+        return readout._replace(
+            plain_logits=values if self.training else values.clamp(self.target_min, self.target_max)
+        )
 
     def leads(self, concepts: Tensor, logits: Tensor) -> Tensor:
         shift = (logits - self.head.bias) / self.target_std
@@ -270,9 +280,13 @@ class NumberBottleneck(TokenBottleneck):
         return [plain + 0 * by_concepts]
 
     def task_loss(self, logits: Tensor, labels: Tensor, count: Tensor | int | None, weights: Tensor | None) -> Tensor:
-        return squared_loss(
-            logits[:, 0] / self.target_std, labels.to(logits).view(-1) / self.target_std, count, weights
-        )
+        values, targets = logits[:, 0], labels.to(logits).view(-1)
+        if self.training:  # later training may bring other numbers
+            self.target_min.copy_(targets.fmin(self.target_min).min())
+            self.target_max.copy_(targets.fmax(self.target_max).max())
+        # Going past the end of the scale costs nothing where that end is the answer.
+        values = torch.where(values.clamp(self.target_min, self.target_max) == targets, targets, values)
+        return squared_loss(values / self.target_std, targets / self.target_std, count, weights)
 
     def loss_terms(self, concept_logits: Tensor, concept_labels: Tensor | None) -> dict[str, Tensor]:
         terms = super().loss_terms(concept_logits, concept_labels)
