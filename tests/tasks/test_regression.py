@@ -160,3 +160,9 @@ def test_the_margin_leaves_out_the_rows_that_would_add_too_much_error():
     plain = truth + 1
     assert lowest_number_margin(leads, plain + torch.tensor([0, 0.1, 2, -1]), plain, truth) == pytest.approx(1.001)
     assert lowest_number_margin(leads, plain, plain, truth) == 0.25
+
+
+@pytest.mark.parametrize(("plain_errors", "errors"), [([0, 0, 10], [0.1, 0.5, 10]), ([1, 1, 1], [0, 2, 1])])
+def test_the_margin_guards_the_mean_error_and_the_squared_one(plain_errors, errors):
+    leads, values, plain = (torch.tensor(each).float() for each in ([3, 2, 1], errors, plain_errors))
+    assert lowest_number_margin(leads, values, plain, torch.zeros(3)) == pytest.approx(2.001)

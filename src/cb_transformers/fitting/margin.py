@@ -8,8 +8,8 @@ LEAST_MARGIN = 1.0
 TOLERATED_LOSS = 0.005
 # On top of that, so that no single row of a small set decides.
 TOLERATED_ROWS = 1
-# For a number: in standard deviations, and as a share of the plain head's squared error.
-LEAST_NUMBER_MARGIN, TOLERATED_ERROR = 0.25, 0.06
+# For a number: in standard deviations, and as a share of the plain head's mean error and of its root mean square.
+LEAST_NUMBER_MARGIN, TOLERATED_ERROR = 0.25, 0.03
 
 
 def lowest_margin(leads: Tensor, logits: Tensor, plain_logits: Tensor, thresholds: Tensor | None) -> float:
@@ -29,8 +29,13 @@ def lowest_margin(leads: Tensor, logits: Tensor, plain_logits: Tensor, threshold
 
 def lowest_number_margin(leads: Tensor, values: Tensor, plain_values: Tensor, truth: Tensor) -> float:
     """The same for regression. Every row has an error, so here the labels are enough to go by."""
-    errors, plain_errors = ((each - truth).square() for each in (values, plain_values))
-    return _lowest(leads, errors - plain_errors, TOLERATED_ERROR * float(plain_errors.sum()), LEAST_NUMBER_MARGIN)
+
+    def lowest(power: int) -> float:
+        errors, plain_errors = ((each - truth).abs() ** power for each in (values, plain_values))
+        tolerated = ((1 + TOLERATED_ERROR) ** power - 1) * float(plain_errors.sum())
+        return _lowest(leads, errors - plain_errors, tolerated, LEAST_NUMBER_MARGIN)
+
+    return max(lowest(1), lowest(2))
 
 
 def _lowest(leads: Tensor, costs: Tensor, tolerated: float, least: float) -> float:
