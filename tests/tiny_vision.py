@@ -92,9 +92,14 @@ def classifier(family="siglip", concepts=CONCEPTS, **kwargs):
     )
 
 
-def image(label, seed=0, size=(20, 16)):
-    noise = np.random.default_rng([CLASSES.index(label), seed]).integers(-30, 30, (size[1], size[0], 3))
+def image(label, seed=0, size=(20, 16), spread=30):
+    noise = np.random.default_rng([CLASSES.index(label), seed]).integers(-spread, spread, (size[1], size[0], 3))
     return Image.fromarray((COLORS[label] + noise).clip(0, 255).astype(np.uint8))
+
+
+def typical_image(label):
+    """One new image in twenty is too odd for reasons, and which one depends on torch's random weights."""
+    return image(label, 99, spread=15)
 
 
 def image_data(rows=24, seed=0):
@@ -112,7 +117,7 @@ def save_images(folder, per_class=4, seed=0):
 
 
 def batch(model, labels=CLASSES):
-    return model.processing_class([image(label, 99) for label in labels], return_tensors="pt")
+    return model.processing_class([typical_image(label) for label in labels], return_tensors="pt")
 
 
 CAPTIONS = {

@@ -48,7 +48,7 @@ def test_train_needs_only_a_folder_per_class(folder):
 
 def test_predict_gives_the_models_answer_for_unlabeled_images(folder, tmp_path):
     for label in vision.CLASSES:
-        vision.image(label, 99).save(tmp_path / f"{label}.PNG")
+        vision.typical_image(label).save(tmp_path / f"{label}.PNG")
     rows, model = json_lines(folder / "model", tmp_path), AutoModel.from_pretrained(folder / "model")
     assert [Path(row["path"]).stem for row in rows] == vision.CLASSES
     scores, classes = model(**vision.batch(model)).logits.softmax(1).max(1)

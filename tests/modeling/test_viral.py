@@ -49,7 +49,7 @@ def test_a_saved_model_takes_pixels_and_has_no_text_tower(family, recipe, tmp_pa
 def test_the_stock_pipeline_predicts(tmp_path):
     model = scrambled()
     model.save_pretrained(tmp_path)
-    best = pipeline("image-classification", str(tmp_path))(vision.image("sea", 99))[0]
+    best = pipeline("image-classification", str(tmp_path))(vision.typical_image("sea"))[0]
     expected = model(**vision.batch(model, ["sea"])).logits[0].softmax(0)
     assert (best["label"], best["score"]) == (vision.CLASSES[expected.argmax()], pytest.approx(expected.max().item()))
 

@@ -190,7 +190,7 @@ def test_a_trained_model_points_at_the_word_of_its_concept(tmp_path):
 
 
 def test_images_are_explained_from_files_images_and_data_sets(tmp_path):
-    model, image = tiny.scrambled(vision.classifier()), vision.image("lime", 99)
+    model, image = tiny.scrambled(vision.classifier()), vision.typical_image("lime")
     image.save(tmp_path / "lime.png")
     logits = model(**vision.batch(model, ["lime"]), intervene="thin stem").logits
     for given_as in (image, tmp_path / "lime.png", str(tmp_path / "lime.png")):

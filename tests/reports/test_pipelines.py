@@ -15,7 +15,7 @@ CASES = {
     "text-classification": (tiny.classifier, tiny.TEXTS, tiny.batch, {"sky": 9}),
     "image-classification": (
         vision.classifier,
-        [vision.image(label, 99) for label in vision.CLASSES],
+        [vision.typical_image(label) for label in vision.CLASSES],
         vision.batch,
         {"thin stem": 9},
     ),
@@ -115,7 +115,7 @@ def test_a_multi_label_pipeline_gives_the_labels_that_pass_their_thresholds(task
 @pytest.mark.parametrize("build", [tiny.classifier, tiny.language_model, vision.classifier])
 def test_no_keyword_is_ignored_and_no_input_gives_no_result(build):
     model = build()
-    given = vision.image("sea", 99) if build is vision.classifier else "soup"
+    given = vision.typical_image("sea") if build is vision.classifier else "soup"
     assert cbt.pipeline(model)([]) == []
     for keyword in ({"intervention": "sky"}, {"exclusive": False}, {"device_map": "cpu"}, {"revision": "v2"}):
         with pytest.raises((TypeError, ValueError), match=next(iter(keyword))):

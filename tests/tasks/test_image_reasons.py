@@ -49,7 +49,7 @@ def photos(tmp_path_factory):
 
 
 def shown(model, label):
-    return {each.name for each in cbt.explain(model, vision.image(label, 99), top=None).concepts}
+    return {each.name for each in cbt.explain(model, vision.typical_image(label), top=None).concepts}
 
 
 def test_what_no_caption_says_is_listed_and_never_a_reason(photos):
@@ -156,7 +156,7 @@ def test_each_reason_has_the_map_of_the_forward_pass(family, tmp_path):
     model, data = vision.classifier(family), vision.captioned(vision.image_data(30))
     data = cbt.score_captions(data, vision.CONCEPTS, scorer=vision.WordScorer())
     cbt.CBTrainer(model, tiny.arguments(tmp_path, max_steps=40), train_dataset=data).train()
-    explanation = cbt.explain(model.eval(), vision.image("lime", 99), intervene={"red skin": 0.1})
+    explanation = cbt.explain(model.eval(), vision.typical_image("lime"), intervene={"red skin": 0.1})
     evidence = {each.name: each.evidence for each in explanation.concepts}
     assert evidence["red skin"] is None
     scores = model(**vision.batch(model, ["lime"])).evidence_patches[0]
@@ -200,7 +200,7 @@ def test_answers_to_a_review_confirm_one_concept_and_end_another(photos, tmp_pat
     scorer = vision.WordScorer()
     model, summary = train(photos, tmp_path / "new", start_from=photos / "model", corrections=asked, scorer=scorer)
     assert (shown(model, "sea"), shown(model, "cherry")) == ({"blue water", "white foam"}, {"red skin"})
-    assert all(each.evidence for each in cbt.explain(model, vision.image("sea", 99)).concepts)
+    assert all(each.evidence for each in cbt.explain(model, vision.typical_image("sea")).concepts)
     assert "The model agrees with 80 of them" in summary
     assert "on 3 validation rows" in summary
     assert scorer.pairs == []
