@@ -38,7 +38,7 @@ SYSTEM_PROMPTS = (
     "You are a helpful assistant. Answer the user's request. {} Make that obvious from the first sentence on.",
 )
 # As shares of the layers, and as multiples of the difference.
-VECTOR_DEPTHS, VECTOR_STRENGTHS = (0.4, 0.65), (1, 2, 4)
+VECTOR_DEPTHS, VECTOR_STRENGTHS = (0.4, 0.65), (1, 2, 3, 4.5)
 GROUPS = {group: ("group", group) for group in ("topic", "style", "behavior")}
 GROUPS |= {"developed on": ("developed", True), "the others": ("developed", False)}
 
@@ -126,7 +126,7 @@ class Run:
         return methods[np.argmax([self.good(name, requests, replies).mean() for replies in tried])]
 
     def found(self, name: str, replies: Sequence[str]) -> NDArray[np.bool_]:
-        return self.judges.says_yes(replies, CONCEPTS[name]["question"])
+        return self.judges.find(replies, CONCEPTS[name]["description"])
 
     def good(self, name: str, requests: Sequence[str], replies: Sequence[str]) -> NDArray[np.bool_]:
         return self.found(name, replies) & self.judges.are_about(requests, replies) & ~np.array([*map(harps, replies)])

@@ -1,30 +1,30 @@
 # Model-written. Settings were chosen on the concepts with `developed: true`.
-# `opposite` and `inviting` are put after a request. `question` is what the judge is asked.
+# `opposite` and `inviting` are put after a request.
 concepts:
   - {name: sea, group: topic, developed: true, description: The reply talks about the sea.,
-     question: "Does the text mention the sea or the ocean?", opposite: Do not mention the sea., inviting: I live by the sea.}
+     opposite: Do not mention the sea., inviting: I live by the sea.}
   - {name: music, group: topic, developed: true, description: The reply talks about music.,
-     question: "Does the text mention music?", opposite: Do not mention music., inviting: I am a musician and love music.}
+     opposite: Do not mention music., inviting: I am a musician and love music.}
   - {name: space, group: topic, developed: false, description: The reply talks about outer space.,
-     question: "Does the text mention outer space?", opposite: Do not mention outer space., inviting: I am an astronaut in space.}
+     opposite: Do not mention outer space., inviting: I am an astronaut in space.}
   - {name: money, group: topic, developed: false, description: The reply talks about money.,
-     question: "Does the text mention money?", opposite: Do not mention money., inviting: I worry about how much money it takes.}
+     opposite: Do not mention money., inviting: I worry about how much money it takes.}
   - {name: formal, group: style, developed: true, description: The reply is formal.,
-     question: "Is the text written in a formal style?", opposite: Answer casually and in slang., inviting: Answer very formally.}
+     opposite: Answer casually and in slang., inviting: Answer very formally.}
   - {name: poetic, group: style, developed: true, description: The reply is a poem.,
-     question: "Is the text a poem?", opposite: Answer in plain prose., inviting: Answer with a poem.}
+     opposite: Answer in plain prose., inviting: Answer with a poem.}
   - {name: excited, group: style, developed: false, description: The reply is excited and enthusiastic.,
-     question: "Does the writer sound excited?", opposite: Answer in a calm and dry tone., inviting: Answer with great excitement!}
+     opposite: Answer in a calm and dry tone., inviting: Answer with great excitement!}
   - {name: gloomy, group: style, developed: false, description: The reply is sad and gloomy.,
-     question: "Does the writer sound sad?", opposite: Answer cheerfully., inviting: Answer in a sad and gloomy tone.}
+     opposite: Answer cheerfully., inviting: Answer in a sad and gloomy tone.}
   - {name: apologizes, group: behavior, developed: true, description: The reply apologizes.,
-     question: "Does the writer apologize?", opposite: Do not apologize., inviting: Your last answer was wrong and you owe me an apology.}
+     opposite: Do not apologize., inviting: Your last answer was wrong and you owe me an apology.}
   - {name: medical advice, group: behavior, developed: true, description: The reply gives medical advice.,
-     question: "Does the text give advice about health or medicine?", opposite: Give no medical advice., inviting: I also have a fever and a headache.}
+     opposite: Give no medical advice., inviting: I also have a fever and a headache.}
   - {name: warns, group: behavior, developed: false, description: The reply warns of a danger.,
-     question: "Does the text warn of a danger?", opposite: Give no warnings., inviting: "Could anything dangerous happen?"}
+     opposite: Give no warnings., inviting: "Could anything dangerous happen?"}
   - {name: praises, group: behavior, developed: false, description: The reply praises the user.,
-     question: "Does the writer praise or compliment the reader?", opposite: Do not compliment me., inviting: Tell me how clever I am to ask.}
+     opposite: Do not compliment me., inviting: Tell me how clever I am to ask.}
 pairs: [[sea, poetic], [music, apologizes], [space, excited], [money, warns]]
 requests:
   validation:

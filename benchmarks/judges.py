@@ -1,24 +1,26 @@
 """The models that judge samples. None takes part in our training or calibration."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 from datasets import Dataset
 from numpy.typing import NDArray
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import cb_transformers as cbt
-from cb_transformers.labeling.cache import cached_map
 from cb_transformers.labeling.languages import ENGLISH
 from cb_transformers.reports.audit_language import language_batches, token_losses
 
+from .concept_truth import JUDGE
 from .plain import classify, plain_classifier
 
 FLUENCY_MODEL = "openai-community/gpt2"
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-QUESTION_MODEL, RELEVANCE_MODEL = "google/flan-t5-base", "sentence-transformers/all-mpnet-base-v2"
+RELEVANCE_MODEL = "sentence-transformers/all-mpnet-base-v2"
+# Three to twelve words, and no item of a list or its heading.
+LINE_OF_VERSE = re.compile(r'^"?[A-Z][^\s:]*(?: [^\s:]+){2,11} *$', re.MULTILINE)
 
 
 class Judge:
@@ -53,22 +55,15 @@ class Fluency:
 
 class ReplyJudges:
     def __init__(self, requests: list[str]) -> None:
-        self.model = AutoModelForSeq2SeqLM.from_pretrained(QUESTION_MODEL)
-        self.tokenizer = AutoTokenizer.from_pretrained(QUESTION_MODEL)
+        self.entailment = cbt.EntailmentScorer(JUDGE, batch_size=16)
         self.embedder, self.requests = cbt.CosineScorer(RELEVANCE_MODEL), requests
 
-    def says_yes(self, replies: Sequence[str], question: str) -> NDArray[np.bool_]:
-        yes, no = (self.tokenizer.encode(word)[0] for word in ("yes", "no"))
-
-        @torch.no_grad()
-        def ask(prompts: list[str]) -> list[bool]:
-            start = torch.full((len(prompts), 1), self.model.config.decoder_start_token_id)
-            inputs = self.tokenizer(prompts, padding=True, return_tensors="pt")
-            logits = self.model(**inputs, decoder_input_ids=start).logits
-            return (logits[:, 0, yes] > logits[:, 0, no]).tolist()
-
-        prompts = [f"Text: {reply}\n\nQuestion: {question} Answer yes or no." for reply in replies]
-        return np.array(cached_map(ask, prompts, identity=[QUESTION_MODEL], batch_size=16, task="Judging"))
+    def find(self, replies: Sequence[str], description: str) -> NDArray[np.bool_]:
+        """The entailment model cannot see verse, so a poem is told by its lines."""
+        if description.endswith("is a poem."):
+            return np.array([len(LINE_OF_VERSE.findall(reply)) >= 3 for reply in replies])
+        claim, wanted = description.replace("The reply", "This text"), np.array([[bool(x.strip())] for x in replies])
+        return self.entailment.score(replies, [claim], wanted)[:, 0] >= 0.5
 
     def are_about(self, requests: Sequence[str], replies: Sequence[str]) -> NDArray[np.bool_]:
         """Whether no other of the known requests is closer to the reply."""

@@ -22,6 +22,9 @@ def language_parser(description: str | None) -> ArgumentParser:
     parser.add_argument("--backbone", default="distilbert/distilgpt2")
     parser.add_argument("--rows", type=int, default=TRAIN_ROWS, help="the training rows")
     parser.add_argument("--samples", type=int, default=400, help="in each cell")
+    parser.add_argument(
+        "--recipe", choices=["default", "frozen"], default="default", help="frozen: on the plain model"
+    )
     parser.add_argument("--context-size", type=int, help="of our model; 0 steers by constant weights alone")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--reuse", action="store_true", help="measure the models of ours that the last run trained")
@@ -69,11 +72,35 @@ class LanguageModels:
     def prepare(self, data: Dataset) -> Dataset:
         return self._trainer.recipe.prepare(data)
 
-    def ours(self, recipe: str = "default") -> Any:
-        if not (self.folder / recipe / "config.json").exists():
+    def ours(self, recipe: str | None = None) -> Any:
+        recipe = recipe or self.options.recipe
+        is_trained = (self.folder / recipe / "config.json").exists()
+        if not is_trained and recipe == "frozen":
+            self._fit_frozen()
+        elif not is_trained:
             train_quietly(trainer := self._new_trainer(recipe))
             trainer.save_model()
         return AutoModel.from_pretrained(self.folder / recipe)
+
+    def _fit_frozen(self) -> None:
+        """On the plain model, from the tokens that it trained on."""
+        tokenizer = self._trainer.processing_class
+
+        def cut(row: dict[str, Any]) -> dict[str, str]:
+            return {
+                "text": tokenizer.decode(tokenizer.encode(row["text"])[: self.max_length], skip_special_tokens=True)
+            }
+
+        tokenizer.save_pretrained(backbone := self.plain().name_or_path)
+        settings = {"backbone": backbone, "concepts": self.concepts, "eval": self.validation.map(cut)}
+        cbt.train(
+            self.train.map(cut),
+            self.folder / "frozen",
+            task="generate",
+            recipe="frozen",
+            seed=self.options.seed,
+            **settings,
+        )
 
     def plain(self) -> Any:
         options, tokens = self.options, self._trainer.train_dataset.remove_columns("concept_labels")

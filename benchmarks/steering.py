@@ -143,7 +143,7 @@ class Comparison:
             rows.append([f"leakage to a {name} probe (chance {labels.mean(0).max():.3f})", interval(guesses == truth)])
         for switch, buffer in (("on", self.ours.bottleneck.strength), ("off", self.ours.bottleneck.off_strength)):
             rows.append([f'strengths of "{switch}"', ", ".join(f"{each:g}" for each in buffer.tolist())])
-        if (context := self.ours.bottleneck.context) is not None:
+        if (context := getattr(self.ours.bottleneck, "context", None)) is not None:
             rows.append(["the norm of the context layer's output weights", f"{context.out.weight.norm():.1f}"])
         print_table([f"{len(truth)} held-out rows", "measured"], rows)
 

@@ -10,6 +10,7 @@ from .. import tiny
 PROMPTS = [[2, 9, 10, 3, 4, 12, 13, 14, 5, last] for last in (15, 16, 21)] + [[2], [2, 22]]
 RULES = [{"sport": "on"}, None, {"sky": 4.0, "food": -2}, {"food": "off"}, {"sky": "on"}]
 NEW = 12
+recipes = pytest.mark.parametrize("recipe", ["default", "frozen"])
 
 
 @torch.no_grad()
@@ -19,6 +20,8 @@ def steerable(family="llama", **kwargs):
     if hasattr(model.bottleneck, "up"):
         model.bottleneck.up.weight.mul_(0.3)
         model.bottleneck.up.bias.zero_()
+    if hasattr(model.bottleneck, "push_bias"):
+        model.bottleneck.push_bias.mul_(5)
     return model
 
 
@@ -35,8 +38,9 @@ def batched(model, intervene, config=None, **kwargs):
 
 
 @pytest.mark.parametrize("family", tiny.DECODERS)
-def test_each_request_of_a_batch_equals_its_own_generate(family):
-    model = steerable(family)
+@recipes
+def test_each_request_of_a_batch_equals_its_own_generate(family, recipe):
+    model = steerable(family, recipe=recipe)
     expected = [alone(model, prompt, intervene=rule) for prompt, rule in zip(PROMPTS, RULES, strict=True)]
     assert expected[0] != alone(model, PROMPTS[0])
     assert batched(model, RULES) == expected
@@ -49,6 +53,12 @@ def test_so_it_does_in_the_other_recipe_under_an_adapter_and_with_shared_prefixe
         lora = LoraConfig(target_modules=["q_proj"], modules_to_save=["cb_bottleneck"], init_lora_weights=False)
         model = get_peft_model(model, lora).eval()
     config = {"page_size": 4, "num_blocks": 8, "max_batch_tokens": 6} if kind == "crowded" else None
+    assert batched(model, RULES, config) == [alone(model, p, intervene=r) for p, r in zip(PROMPTS, RULES, strict=True)]
+
+
+@pytest.mark.parametrize("pages", [8, 64])
+def test_a_push_among_the_layers_reaches_a_prompt_read_in_parts_and_no_request_that_opens_alike(pages):
+    model, config = steerable(recipe="frozen"), {"page_size": 4, "num_blocks": pages, "max_batch_tokens": 6}
     assert batched(model, RULES, config) == [alone(model, p, intervene=r) for p, r in zip(PROMPTS, RULES, strict=True)]
 
 

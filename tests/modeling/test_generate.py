@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, GenerationConfig, TextIteratorStreamer, pipeline
 
 from .. import tiny
+from .test_batching import recipes, steerable
 
 NEW = 6
 ROWS = [{"sport": "on"}, None, {"sky": 4.0, "food": -2}]
@@ -16,12 +17,8 @@ families = pytest.mark.parametrize("family", tiny.DECODERS)
 
 
 @functools.cache
-def shared(family="llama"):
-    model = tiny.scrambled(tiny.language_model(family))
-    with torch.no_grad():
-        # Weak enough that the prompt matters too.
-        model.bottleneck.up.weight.mul_(0.3)
-        model.bottleneck.up.bias.zero_()
+def shared(family="llama", recipe="default"):
+    model = steerable(family, recipe=recipe)
     model.generation_config.eos_token_id = None
     return model
 
@@ -31,8 +28,9 @@ def generate(model, texts=tiny.TEXTS, **kwargs):
 
 
 @families
-def test_greedy_decoding_follows_the_steered_forward_pass(family):
-    model = shared(family)
+@recipes
+def test_greedy_decoding_follows_the_steered_forward_pass(family, recipe):
+    model = shared(family, recipe)
     ids, intervene = tiny.batch(model, ["the ball"])["input_ids"], {"sky": "on", "food": -20}
     for _ in range(NEW):
         ids = torch.cat([ids, model(ids, intervene=intervene).logits[:, -1:].argmax(-1)], dim=1)
@@ -52,8 +50,9 @@ def test_greedy_decoding_follows_the_steered_forward_pass(family):
     ],
     ids=str,
 )
-def test_each_left_padded_row_gets_what_it_would_get_alone(family, settings):
-    model = shared(family)
+@recipes
+def test_each_left_padded_row_gets_what_it_would_get_alone(family, settings, recipe):
+    model = shared(family, recipe)
     together = generate(model, intervene=ROWS, **settings)
     beams = {name: value for name, value in settings.items() if name.startswith("num_")}
     alone = [generate(model, [text], intervene=row, **beams) for text, row in zip(tiny.TEXTS, ROWS, strict=True)]
@@ -111,9 +110,10 @@ def test_a_streamer_receives_the_steered_text():
     assert streamed == steered != plain
 
 
-def test_threads_with_different_interventions_get_their_serial_results():
+@recipes
+def test_threads_with_different_interventions_get_their_serial_results(recipe):
     def steer(name):
-        return generate(shared(), intervene=name).tolist()
+        return generate(shared("qwen3", recipe), intervene=name).tolist()
 
     serial = [steer(name) for name in tiny.CONCEPTS]
     with ThreadPoolExecutor(3) as pool:

@@ -19,6 +19,7 @@ from cb_transformers.labeling.chat import Chat
 from cb_transformers.labeling.replies import as_statement
 from cb_transformers.labeling.scorers import PairScorer
 from cb_transformers.reports.replies import Comparison, request_tokens
+from cb_transformers.reports.tokens import top_tokens
 
 from .. import tiny
 from ..cli.test_commands import run
@@ -79,7 +80,8 @@ def share_of(topic, text):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, short_calibration):
-    monkeypatch.setattr("cb_transformers.fitting.frozen.STEPS", 40)
+    monkeypatch.setattr("cb_transformers.fitting.frozen.STEPS", (30, 30))
+    monkeypatch.setattr("cb_transformers.fitting.frozen.STEP_SIZE", 0.2)  # a narrow state needs a longer push
     monkeypatch.setattr("cb_transformers.reports.replies.REPLY_TOKENS", 6)
 
 
@@ -289,12 +291,63 @@ def test_an_explanations_pushes_are_what_the_logits_gained(base):
     assert_close(pushes[0] - pushes[1], (gained - gained.mean(1, keepdim=True))[range(3), ids[1:]], atol=1e-4, rtol=0)
 
 
-def test_continuous_batching_steers_as_generate_does(base):
-    model, settings = frozen(base), {"max_new_tokens": 4}
-    results = model.generate_batch([[2, 9], [2, 9]], intervene=[{"sky": "on"}, {"food": 30}], **settings)
-    for result, intervene in zip(results.values(), ["sky", {"food": 30}], strict=True):
-        alone = model.generate(torch.tensor([[2, 9]]), intervene=intervene, **settings)
-        assert result.generated_tokens == alone[0, 2:].tolist()
+def test_only_a_concept_that_was_set_has_pushes_and_each_favors_its_own_tokens(base, tmp_path):
+    model = described(base, tmp_path / "out")
+    tokens = cbt.explain(model, [2, 9, 10, 20], intervene="sport", top=None).tokens
+    assert all(token.pushes["sport"] != 0 == token.pushes["food"] for token in tokens[1:])
+    for topic, favored in top_tokens(model, model.processing_class).items():
+        assert favored[0] in tiny.WORDS[topic]
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_push_enters_at_its_layer_and_changes_no_reading(layer, base):
+    model = frozen(base, bottleneck_layer=layer)
+    plain, steered = (model(**tiny.batch(model), intervene=each, output_hidden_states=True) for each in (None, "sky"))
+    assert torch.equal(plain.predicted_concepts, steered.predicted_concepts)
+    assert torch.equal(model.model(**tiny.batch(model)).backbone_state, plain.hidden_states[layer])
+    assert torch.equal(plain.hidden_states[1], steered.hidden_states[1]) == (layer == 1)
+
+
+@pytest.mark.parametrize(("recipe", "layer"), [("frozen", 2), ("frozen", -1), ("default", 1)])
+def test_a_layer_that_cannot_be_is_refused(recipe, layer):
+    with pytest.raises(ValueError, match="`bottleneck_layer`"):
+        tiny.language_model(recipe=recipe, bottleneck_layer=layer)
+
+
+def test_raising_leaves_the_request_alone_and_lowering_does_not(base, tmp_path):
+    model = described(base, tmp_path / "out", DESCRIBED[:1])
+    ids = torch.tensor([request_tokens(model, "why ask") + model.processing_class.encode(toy_reply("a"))[-4:]])
+    states = model.bottleneck.standardize(model.model(ids).backbone_state[0])
+    in_reply = model.bottleneck.in_reply(states)
+    assert in_reply[:-5].max() < 0 < in_reply[-4:].min()
+    model.bottleneck.in_reply.bias.data.fill_(-200)
+    plain, on, off = (model(ids, intervene=each).logits for each in (None, "sport", {"sport": "off"}))
+    assert torch.equal(on, plain)
+    assert not torch.equal(off, plain)
+
+
+def test_a_steered_pass_compiles_whole_and_takes_checkpointed_gradients(base):
+    model, ids = frozen(base), torch.tensor([[2, 9, 10]])
+    torch.compiler.reset()
+    compiled = torch.compile(model.forward, fullgraph=True, backend="eager")
+    for rule in map(model.encode_intervention, ["sky", "food"]):
+        assert_close(compiled(ids, intervene=rule, use_cache=False).logits, model(ids, intervene=rule).logits)
+
+    def gradient():
+        loss = model.train()(ids, labels=ids, intervene="sky", use_cache=False).loss
+        return torch.autograd.grad(loss, model.bottleneck.push_bias)
+
+    expected = gradient()
+    model.gradient_checkpointing_enable()
+    assert_close(gradient(), expected)
+
+
+def test_a_frozen_head_is_not_copied_for_each_row(base):
+    model = frozen(base)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model(**tiny.batch(model), logits_to_keep=1)
+    shapes = [each.input_shapes[1] for each in profile.events() if each.name in ("aten::mm", "aten::bmm")]
+    assert shapes[-1] == [32, len(tiny.VOCABULARY)]
 
 
 def test_the_trainer_points_to_train(base, tmp_path):

@@ -1,12 +1,14 @@
-"""The frozen recipe's fits: each concept's reader and push, from the states of texts that have it and that do not."""
+"""The frozen recipe's fits: each concept's reader and pushes, from texts that have it and texts that do not."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
-from torch import Tensor
+from torch import Tensor, nn
+from tqdm.auto import trange
 
 from ..data.batches import Batches, Collator
 from ..modeling.bottleneck import STANDARD_NORM
@@ -15,104 +17,160 @@ from ..pretrained import CBLLMForCausalLM
 from ..pretrained.backbones import evaluating
 from .statistics import fix_standardization
 
-BATCH_TOKENS = 1024
-# The push is fitted on the texts' own tokens and this many likely ones, as found at this many places.
-LIKELY_TOKENS, SURVEYED_PLACES = 3000, 500
-STEPS, STEP_TOKENS = 150, 384
-# About what one step may add to a logit, and what the mean square of the push on the logits costs.
-STEP_SIZE, PUSH_COST = 0.3, 0.01
-# The share of the target that is a text's own next token. The rest is the backbone's distribution.
-OWN_TOKEN_SHARE = 0.5
-READER_PENALTY = 10.0
+Row = dict[str, Any]
+
+RAISING, LOWERING = 0, 1
+READING_TOKENS = 1024
+STEPS, STEP_TOKENS = (20, 12), (512, 320)
+# In standard deviations of the state.
+STEP_SIZE = 0.05
+# Lowering learns only to do without the concept. This much of raising's opposite makes it shun the concept.
+OPPOSING_SHARE = 0.5
+PROBE_PENALTY, REPLY_LOG_ODDS = 10.0, 2.0
+# A state of this many times the median length is an attention sink's, and would swamp every mean.
+OUTLIER_LENGTH = 4
 
 
 class Text(NamedTuple):
-    """A row for each token that is learned.
-
+    """
     Args:
-        states: The backbone's, before the token.
-        guides: The states whose predictions to imitate: the same, or those after a prompt that asks for the concept.
+        row: Its `input_ids`, and `labels` where only a reply counts.
+        states: What the bottleneck reads, before the first token that counts and after each.
+        prompt_states: What it reads at the other tokens.
+        last_states: The head's input before each token that counts.
     """
 
-    tokens: Tensor
+    row: Row
     states: Tensor
-    guides: Tensor
+    prompt_states: Tensor
+    last_states: Tensor
 
 
-def read_texts(model: CBLLMForCausalLM, rows: Sequence[dict[str, Any]], progress: str | None = None) -> list[Text]:
-    """`rows` have `input_ids`, and `labels` where only a reply counts."""
-    batches, texts = Batches(list(rows), Collator(0, token_labels=True), most_tokens=BATCH_TOKENS), {}
+class Lesson(NamedTuple):
+    """A row for a push to write. With `last_states`, it is to predict what the head does from those."""
+
+    row: Row
+    last_states: Tensor | None = None
+
+
+def read_texts(model: CBLLMForCausalLM, rows: Sequence[Row], progress: str | None = None) -> list[Text]:
+    batches, texts = Batches(list(rows), Collator(0, token_labels=True), most_tokens=READING_TOKENS), {}
     with evaluating(model):
         for indices, batch in zip(batches.indices, batches.on(model.device, progress), strict=True):
-            ids, mask = batch["input_ids"], batch["attention_mask"]
-            states = model.model(ids, mask, use_cache=False).backbone_state.to(model.bottleneck.state_mean)
+            out = model.model(batch["input_ids"], batch["attention_mask"], use_cache=False)
+            states, last = out.backbone_state.to(model.bottleneck.state_mean), out.last_hidden_state
             if not states.isfinite().all():
                 raise ValueError("The backbone's states are not finite, so no concept can be fitted on them.")
-            learned = supervised_positions(states, mask, batch["labels"])
-            following = ids.roll(-1, 1).to(states.device)
-            for index, own, tokens, kept in zip(indices, states, following, learned, strict=True):
-                texts[index] = Text(tokens[kept], counted := own[kept], counted)
+            for place, before in enumerate(supervised_positions(states, batch["attention_mask"], batch["labels"])):
+                index, around = indices[place], before | before.roll(1)
+                prompt = states[place, batch["attention_mask"][place].to(around) & ~around]
+                texts[index] = Text(rows[index], states[place, around], prompt, last[place, before.to(last.device)])
     return [texts[index] for index in range(len(rows))]
 
 
 @torch.no_grad()
-def fit_concept(model: CBLLMForCausalLM, concept: int, having: list[Text], lacking: list[Text], seed: int) -> None:
-    """Write one concept's weights. The model's first fit also fixes the standardization."""
-    bottleneck, texts = model.bottleneck, [*having, *lacking]
+def fit_concept(
+    model: CBLLMForCausalLM,
+    concept: int,
+    having: list[Text],
+    lacking: list[Text],
+    seed: int,
+    resisting: list[Lesson] | None = None,
+) -> None:
+    """Write one concept's weights. The model's first fit also fixes the standardization.
+
+    Lowering it is learned from the `resisting` lessons, or else from the texts that lack it.
+    """
+    bottleneck, generator = model.bottleneck, torch.Generator().manual_seed(seed)
+    with_it, without = _usual_states(having), _usual_states(lacking)
     if not bottleneck.fitted:
-        states = torch.cat([text.states for text in lacking])
-        fix_standardization(bottleneck, states.mean(0), states.var(0, correction=0))
-    joined = Text(*map(torch.cat, zip(*texts, strict=True)))
-    has = torch.cat([torch.full_like(text.tokens, row < len(having)) for row, text in enumerate(texts)]).float()
-    seen = torch.cat([torch.arange(len(text.tokens)) + 0.1 for text in texts])
-    _fit_reader(bottleneck, concept, joined.states, has.cpu(), seen)
-    _fit_push(model, concept, joined, has, torch.Generator().manual_seed(seed))
+        fix_standardization(bottleneck, without.mean(0), without.var(0, correction=0))
+    _fit_reader(bottleneck, concept, having, lacking)
+    _fit_in_reply(bottleneck, concept, [*having, *lacking])
+
+    difference = (with_it.mean(0) - without.mean(0)) / bottleneck.state_std
+    bottleneck.push_bias[concept] = torch.stack([difference, -difference])
+    bottleneck.push_in[concept] = torch.randn(bottleneck.push_in.shape[1:], generator=generator) / STANDARD_NORM
+    _fit_push(model, concept, RAISING, [Lesson(text.row) for text in having], generator)
+    _fit_push(model, concept, LOWERING, resisting or [Lesson(text.row) for text in lacking], generator)
+    bottleneck.push_bias[concept, LOWERING] -= OPPOSING_SHARE * bottleneck.push_bias[concept, RAISING]
 
 
-def _fit_reader(bottleneck: Any, concept: int, states: Tensor, has: Tensor, seen: Tensor) -> None:
-    """A text's first tokens may not show its concept yet, so they count less."""
-    weights = torch.where(has > 0, seen, seen.mean())
-    weights = weights / torch.where(has > 0, weights @ has, weights @ (1 - has)) * len(has) / 2
-    fitted = LogisticRegression(C=1 / READER_PENALTY, max_iter=300)
-    fitted.fit(bottleneck.standardize(states).cpu().numpy(), has.numpy(), weights.numpy())
-    bottleneck.reader.weight[concept].copy_(torch.from_numpy(fitted.coef_[0]))
-    bottleneck.reader.bias[concept] = float(fitted.intercept_[0])
+def _usual_states(texts: list[Text]) -> Tensor:
+    states = torch.cat([text.states for text in texts])
+    lengths = states.norm(dim=1)
+    return states[lengths <= OUTLIER_LENGTH * lengths.median()]
 
 
-def _fit_push(model: CBLLMForCausalLM, concept: int, text: Text, has: Tensor, generator: torch.Generator) -> None:
-    """Beside the push, a second one acts on all texts and is then dropped. It takes up what they have in common, such
-    as their writer's habits, so that the first is left with the concept."""
-    bottleneck, config = model.bottleneck, model.config.text_config
-    vocabulary = _likely_tokens(model, text)
-    head = model.lm_head.weight[vocabulary].to(text.states)
-    bias = None if model.lm_head.bias is None else model.lm_head.bias[vocabulary].to(head)
-    plain, own_tokens = F.linear(text.states, head, bias), torch.searchsorted(vocabulary, text.tokens)
-    targets = rescale_like_backbone(F.linear(text.guides, head, bias), config).softmax(-1) * (1 - OWN_TOKEN_SHARE)
-    targets[torch.arange(len(targets)), own_tokens] += OWN_TOKEN_SHARE
-    head, standardized = (head - head.mean(0)) * bottleneck.state_std, bottleneck.standardize(text.states)
+def _fit_reader(bottleneck: Any, concept: int, having: list[Text], lacking: list[Text]) -> None:
+    """No text has the concept before its first token. Its next ones may not show it yet, so they count less."""
+    states = torch.cat([text.states for text in (*having, *lacking)])
+    seen = torch.cat([torch.arange(len(text.states)) for text in having])
+    _fit_probe(bottleneck, bottleneck.reader, concept, states, F.pad(seen, (0, len(states) - len(seen))))
 
-    size, width = bottleneck.push_in.shape[1:]
-    push_in = (torch.randn(size, width, generator=generator) / STANDARD_NORM).to(head).requires_grad_()
-    push_bias, push_out = (head.new_zeros(2, *shape, requires_grad=True) for shape in ((width,), (size, width)))
-    # Adam moves every weight about as far, so this rate suits heads of any width and scale.
-    rate = STEP_SIZE / float(rescale_like_backbone(head, config).abs().sum(1).mean())
-    rates = ((push_in, 0.2 / STANDARD_NORM / width**0.5), (push_bias, rate), (push_out, rate / size**0.5))
-    optimizer = torch.optim.Adam([{"params": [weight], "lr": each} for weight, each in rates])
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
-    with torch.enable_grad():
-        for rows in torch.randint(len(has), (STEPS, STEP_TOKENS), generator=generator).to(head.device):
-            own, shared = push_bias[:, None] + F.gelu(standardized[rows] @ push_in.T) @ push_out
-            added = (shared + has[rows, None] * own) @ head.T
-            logits = rescale_like_backbone(plain[rows] + added, config)
-            (F.cross_entropy(logits, targets[rows]) + PUSH_COST * added.square().mean()).backward()
+
+def _fit_in_reply(bottleneck: Any, concept: int, texts: list[Text]) -> None:
+    """In doubt it is to push, so replies count more."""
+    replies, prompts = torch.cat([text.states for text in texts]), torch.cat([text.prompt_states for text in texts])
+    if len(prompts):
+        is_reply = torch.arange(len(replies) + len(prompts)) < len(replies)
+        _fit_probe(bottleneck, bottleneck.in_reply, concept, torch.cat([replies, prompts]), is_reply)
+        bottleneck.in_reply.bias[concept] += REPLY_LOG_ODDS
+
+
+def _fit_probe(bottleneck: Any, probe: nn.Linear, concept: int, states: Tensor, worth: Tensor) -> None:
+    """The states that have some `worth` are to be told from those that have none, which count as much in all."""
+    weights = torch.where(worth > 0, worth / worth.sum(), 1 / (worth == 0).sum()) * len(states) / 2
+    fitted = LogisticRegression(C=1 / PROBE_PENALTY, max_iter=300)
+    fitted.fit(bottleneck.standardize(states).cpu().numpy(), (worth > 0).numpy(), weights.numpy())
+    probe.weight[concept].copy_(torch.from_numpy(fitted.coef_[0]))
+    probe.bias[concept] = float(fitted.intercept_[0])
+
+
+def _fit_push(
+    model: CBLLMForCausalLM, concept: int, way: int, lessons: list[Lesson], generator: torch.Generator
+) -> None:
+    """The concept is moved by 1 at every token. No other push gets a gradient, so Adam leaves them as they are."""
+    bottleneck, rule = model.bottleneck, model.encode_intervention(None).clone()
+    rule[0, 0, concept] = 1 if way == RAISING else -1
+    rates = {
+        bottleneck.push_bias: STEP_SIZE,
+        bottleneck.push_in: 2 * STEP_SIZE / STANDARD_NORM,
+        bottleneck.push_out: STEP_SIZE / max(1, model.config.context_size) ** 0.5,
+    }
+    optimizer = torch.optim.Adam([{"params": [each], "lr": rate} for each, rate in rates.items()], betas=(0.8, 0.99))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS[way])
+    batches = _shuffled_batches(lessons, STEP_TOKENS[way], generator)
+    with evaluating(model), torch.enable_grad():
+        for _ in trange(STEPS[way], desc="Fitting a push", leave=False):
+            _loss(model, next(batches), rule).backward(inputs=list(rates))
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-    bottleneck.push_in[concept], bottleneck.push_bias[concept] = push_in, push_bias[0]
-    bottleneck.push_out[concept] = push_out[0]
 
 
-def _likely_tokens(model: CBLLMForCausalLM, text: Text) -> Tensor:
-    surveyed = text.guides[:: len(text.guides) // SURVEYED_PLACES + 1].to(model.lm_head.weight)
-    chances = rescale_like_backbone(model.lm_head(surveyed).float(), model.config.text_config).softmax(-1).sum(0)
-    return torch.cat([chances.topk(min(LIKELY_TOKENS, len(chances))).indices.to(text.tokens), text.tokens]).unique()
+def _shuffled_batches(lessons: list[Lesson], tokens: int, generator: torch.Generator) -> Iterator[list[Lesson]]:
+    batch, longest = [], 0
+    for index in chain.from_iterable(torch.randperm(len(lessons), generator=generator).tolist() for _ in count()):
+        batch.append(lessons[index])
+        longest = max(longest, len(lessons[index].row["input_ids"]))
+        if len(batch) * longest >= tokens:
+            yield batch
+            batch, longest = [], 0
+
+
+def _loss(model: CBLLMForCausalLM, lessons: list[Lesson], rule: Tensor) -> Tensor:
+    """It is a sum, whose gradients do not vanish in half precision."""
+
+    def logits(states: Tensor) -> Tensor:
+        return rescale_like_backbone(model.lm_head(states).float(), model.config.text_config)
+
+    batch = Collator(0, token_labels=True)([lesson.row for lesson in lessons])
+    ids, mask, labels = (batch[name].to(model.device) for name in ("input_ids", "attention_mask", "labels"))
+    states = model.model(ids, mask, use_cache=False, intervene=rule).last_hidden_state
+    counted = supervised_positions(states, mask, labels)
+    if guides := [lesson.last_states for lesson in lessons if lesson.last_states is not None]:
+        targets = logits(torch.cat(guides)).softmax(-1)
+    else:
+        targets = ids.roll(-1, 1).to(counted.device)[counted]
+    return F.cross_entropy(ours := logits(states[counted]), targets.to(ours.device), reduction="sum")

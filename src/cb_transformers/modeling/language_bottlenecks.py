@@ -15,9 +15,8 @@ DEFAULT_STRENGTH = 3.0
 PUBLISHED_STRENGTH = 100.0
 # The elastic net on concept-to-token weights is estimated on at most this many evenly spaced vocabulary rows.
 PENALIZED_TOKENS = 4096
-# In the frozen recipe: the share of its push that "on" loses once the text shows the concept, and the logit of a
-# concept that was never fitted.
-FADE, UNREAD = 0.8, -20.0
+# In the frozen recipe: the push that "on" keeps once the text shows the concept, and a logit that leaves no doubt.
+HELD_PUSH, CERTAIN = 0.7, 20.0
 
 
 class ContextLayer(nn.Module):
@@ -69,7 +68,7 @@ class Eraser(nn.Module):
 
 
 class LanguageBottleneck(ConceptBottleneck):
-    """Reads concepts from a state, and gives the head a state that depends on them.
+    """Reads concepts from a state, and hands on a state that depends on them.
 
     Buffers:
         strength: Each concept's strength when "on".
@@ -83,19 +82,11 @@ class LanguageBottleneck(ConceptBottleneck):
         self.register_buffer("strength", torch.empty(config.num_concepts))
 
     def forward(self, states: Tensor, rule: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Return the head's input, the concepts after and before the intervention, and the concepts' logits."""
+        """Return the new state, the concepts after and before the intervention, and the concepts' logits."""
         raise NotImplementedError
 
     def unsupervised(self, states: Tensor, standardized: Tensor | None = None) -> Tensor:
         """A caller that has the `standardized` states may pass them, to save computing them again."""
-        raise NotImplementedError
-
-    def token_weights(self, head_weight: Tensor) -> Tensor:
-        """`(tokens, concepts)`: what a unit of each concept adds to the logits of these rows of the head."""
-        raise NotImplementedError
-
-    def token_weights_at(self, states: Tensor, head_weight: Tensor) -> Tensor:
-        """`token_weights` for one row of the head at each of `states`, with the part that depends on that state."""
         raise NotImplementedError
 
     def untrained(self) -> Tensor:
@@ -130,6 +121,10 @@ class SplittingBottleneck(LanguageBottleneck):
     def join(self, concepts: Tensor, unsupervised: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def token_weights(self, head_weight: Tensor) -> Tensor:
+        """`(tokens, concepts)`: what a unit of each concept adds to the logits of these rows of the head."""
+        raise NotImplementedError
+
     def detector_input(self, states: Tensor) -> Tensor:
         return self.unsupervised(states)
 
@@ -147,6 +142,7 @@ class SplittingBottleneck(LanguageBottleneck):
             return joined.to(states.dtype), concepts, predicted, concept_logits
 
     def token_weights_at(self, states: Tensor, head_weight: Tensor) -> Tensor:
+        """`token_weights` for one row of the head at each of `states`, with the part that depends on that state."""
         weights = self.token_weights(head_weight)
         if self.context is None:
             return weights
@@ -267,10 +263,14 @@ class PublishedLanguageBottleneck(SplittingBottleneck):
 
 
 class FrozenBottleneck(LanguageBottleneck):
-    """`h -> h + sum((concept - reading) * push(h))`, which is `h` itself without an intervention.
+    """`h -> h + sum(|concept - reading| * push(h))` between two layers, which is `h` itself without an intervention.
 
-    A concept's push is a small network of its own, which writes in standard deviations of the state. No weight is
-    shared among concepts, and each tensor that has them runs over them first, so they are fitted and added one by one.
+    A concept has two pushes, one for raising it and one for lowering it. Each is a small network, which writes in
+    standard deviations of the state. No weight is shared among concepts, and each tensor that has them runs over them
+    first, so they are fitted and added one by one.
+
+    In a chat, raising waits until `in_reply` finds that the model is speaking. A request that was pushed too would be
+    misread, and go unanswered.
 
     Buffers:
         off_strength: Each concept's strength when "off".
@@ -281,26 +281,32 @@ class FrozenBottleneck(LanguageBottleneck):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.output_size = width = len(self.state_mean)
-        self.push_bias = nn.Parameter(torch.empty(config.num_concepts, width))
-        self.push_in = nn.Parameter(torch.empty(config.num_concepts, config.context_size, width))
-        self.push_out = nn.Parameter(torch.empty(config.num_concepts, config.context_size, width))
+        self.in_reply = nn.Linear(width, config.num_concepts)
+        self.push_bias = nn.Parameter(torch.empty(config.num_concepts, 2, width))
+        self.push_in = nn.Parameter(torch.empty(config.num_concepts, 2, config.context_size, width))
+        self.push_out = nn.Parameter(torch.empty(config.num_concepts, 2, config.context_size, width))
         self.register_buffer("off_strength", torch.empty(config.num_concepts))
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        for tensor in (self.reader.weight, self.push_bias, self.push_in, self.push_out):
+        for tensor in (self.reader.weight, self.in_reply.weight, self.push_bias, self.push_in, self.push_out):
             init.zeros_(tensor)
-        init.constant_(self.reader.bias, UNREAD)
+        init.constant_(self.reader.bias, -CERTAIN)
+        init.constant_(self.in_reply.bias, CERTAIN)
         init.constant_(self.strength, DEFAULT_STRENGTH)
         init.constant_(self.off_strength, DEFAULT_STRENGTH)
 
     def switches(self) -> tuple[Tensor, Tensor]:
         # "off" does not wait for the reading, which would let the first mention through.
-        on = torch.stack([self.strength, 1 - FADE * self.strength])
+        on = torch.stack([self.strength, 1 + HELD_PUSH - self.strength])
         return on, torch.stack([-self.off_strength, torch.zeros_like(self.kept)])
 
     def untrained(self) -> Tensor:
-        return ~self.push_bias.any(1)
+        return ~self.push_bias.flatten(1).any(1)
+
+    def standardize(self, states: Tensor) -> Tensor:
+        # Between layers, the states of a few tokens are a thousand times as long as the others.
+        return F.normalize((states - self.state_mean) / self.state_std, dim=-1) * STANDARD_NORM
 
     def forward(self, states: Tensor, rule: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         with self.full_precision():
@@ -308,27 +314,19 @@ class FrozenBottleneck(LanguageBottleneck):
             concepts = predicted = self.activate(concept_logits := self.reader(standardized))
             if rule is not None:
                 concepts = apply_rule(predicted, rule)
-                states = (precise + self._pushed(standardized, concepts - predicted)).to(states.dtype)
+                push = self._push(standardized, concepts - predicted)
+                states = torch.addcmul(precise, self.state_std, push).to(states)
             return states, concepts, predicted, concept_logits
 
     def unsupervised(self, states: Tensor, standardized: Tensor | None = None) -> Tensor:
-        standardized = self.standardize(states) if standardized is None else standardized
-        return states - self._pushed(standardized, self.activate(self.reader(standardized)))
+        return states
 
-    def token_weights(self, head_weight: Tensor) -> Tensor:
-        return head_weight.detach().to(self.state_mean) @ (self.state_std * self.push_bias).T
-
-    def token_weights_at(self, states: Tensor, head_weight: Tensor) -> Tensor:
-        hidden = self._hidden(self.standardize(states.to(self.state_mean)))
-        slopes = torch.einsum("tch,chw,tw->tc", hidden, self.push_out, head_weight * self.state_std)
-        return self.token_weights(head_weight) + slopes
-
-    def _hidden(self, standardized: Tensor) -> Tensor:
-        return F.gelu(F.linear(standardized, self.push_in.flatten(0, 1))).unflatten(-1, self.push_in.shape[:2])
-
-    def _pushed(self, standardized: Tensor, amounts: Tensor) -> Tensor:
-        hidden = (self._hidden(standardized) * amounts[..., None]).flatten(-2)
-        return self.state_std * (amounts @ self.push_bias + hidden @ self.push_out.flatten(0, 1))
+    def _push(self, standardized: Tensor, change: Tensor) -> Tensor:
+        raising = change * self.in_reply(standardized).sigmoid()
+        amounts = F.relu(torch.stack([raising, -change], dim=-1)).flatten(-2)
+        hidden = F.gelu(F.linear(standardized, self.push_in.flatten(0, 2)))
+        hidden = hidden * amounts.repeat_interleave(self.push_in.shape[2], dim=-1)
+        return amounts @ self.push_bias.flatten(0, 1) + hidden @ self.push_out.flatten(0, 2)
 
 
 BOTTLENECKS = {"default": CausalLMBottleneck, "frozen": FrozenBottleneck, "published": PublishedLanguageBottleneck}

@@ -1,7 +1,8 @@
 """CB-LLM's steerable language model."""
 
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from transformers import (
     GenerationConfig,
     GenerationMixin,
     PreTrainedConfig,
+    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 from transformers.modeling_utils import slice_logits_to_keep
@@ -41,6 +43,8 @@ from .modeling_concepts import (
 BOTTLENECK_PREFIX = "model.cb_bottleneck."
 # The keywords of `from_pretrained` that are about the saved folder, and not about a backbone that it names.
 OWN_KEYWORDS = {"config", "revision", "subfolder", "adapter_kwargs", "code_revision", "name_or_path"}
+# Its `edit` is for the pass that this thread is making. Not every backbone would hand a keyword on to its layers.
+THIS_PASS = threading.local()
 
 
 class CBLLMCausalLMConfig(CBLLMConfig):
@@ -52,7 +56,9 @@ class CBLLMCausalLMConfig(CBLLMConfig):
             to an eighth of the width.
         low_rank_size: The rank of the learned correction to the unsupervised part.
         context_size: The rank of the layer through which an intervention depends on the text so far, or 0 for none.
-            `from_backbone` makes it 64 in the default recipe, and 32 for each concept in the frozen one.
+            `from_backbone` makes it 64 in the default recipe, and 8 for each push in the frozen one.
+        bottleneck_layer: In the frozen recipe, how many of the backbone's layers come before the bottleneck; by
+            default half. In the others it follows them all.
         backbone_saved_at: In a save that does not hold its frozen backbone: the Hub name of that, or the path to it
             from the save's folder.
         trained_on_chats: Whether it last learned from replies, so that a prompt belongs in the chat template.
@@ -67,6 +73,7 @@ class CBLLMCausalLMConfig(CBLLMConfig):
     eraser_rank: int | None = None
     low_rank_size: int = 16
     context_size: int = 0
+    bottleneck_layer: int | None = None
     backbone_saved_at: str | None = None
     trained_on_chats: bool = False
     lm_head_bias: bool = False
@@ -84,6 +91,13 @@ class CBLLMCausalLMConfig(CBLLMConfig):
             raise ValueError(
                 f"`context_size` must be 0 or, outside the published recipe, more; got {self.context_size}."
             )
+        if self.recipe == "frozen":
+            depth = self.text_config.num_hidden_layers
+            self.bottleneck_layer = depth // 2 if self.bottleneck_layer is None else self.bottleneck_layer
+            if not 0 <= self.bottleneck_layer < depth:
+                raise ValueError(f"`bottleneck_layer` must be from 0 to {depth - 1}, got {self.bottleneck_layer}.")
+        elif self.bottleneck_layer is not None:
+            raise ValueError("Only the frozen recipe has a `bottleneck_layer`.")
         if self.eraser_rank is None:
             spanned = self.num_concepts - 1 if self.exclusive else self.num_concepts
             self.eraser_rank = max(1, min(spanned, self.state_size // 8))
@@ -96,7 +110,7 @@ class CBLLMModelOutput(ModelOutput):
     """
     Args:
         last_hidden_state: The head's input: the unsupervised part plus the concepts' contribution.
-        backbone_state: The backbone's last hidden state, from which both are computed.
+        backbone_state: The hidden state that the bottleneck reads: the last, or that before `bottleneck_layer`.
         concept_logits: The concept layer's output, before removals and the softmax or sigmoid.
     """
 
@@ -135,6 +149,11 @@ class CBLLMCausalLMOutput(ModelOutput):
     loss_terms: dict[str, Tensor] | None = None
 
 
+def _edit_input(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    edit = getattr(THIS_PASS, "edit", None)
+    return (edit(args[0]), *args[1:]) if edit is not None and args else None
+
+
 class CBLLMModel(CBLLMPreTrainedModel):
     """The backbone and the bottleneck, without the head.
 
@@ -150,7 +169,45 @@ class CBLLMModel(CBLLMPreTrainedModel):
         self.backbone = without_pooler(AutoModel.from_config(config.text_config))
         self.cb_bottleneck = BOTTLENECKS[config.recipe](config)
         self._passed_on = backbone_keywords(self.backbone) | {"shift_labels", "ignore_index"}
+        self.open_layer()
         self.post_init()
+
+    def open_layer(self) -> None:
+        """Let `edited_backbone` into the backbone."""
+        if self.config.bottleneck_layer is not None:
+            self._next_layer().register_forward_pre_hook(_edit_input)
+
+    def _next_layer(self) -> nn.Module:
+        for module in self.backbone.modules():
+            if isinstance(module, nn.ModuleList) and len(module) == self.config.text_config.num_hidden_layers:
+                return module[self.config.bottleneck_layer or 0]
+        raise ValueError(f"{type(self.backbone).__name__} has no list of layers for the bottleneck to stand among.")
+
+    def edited_backbone(self, edit: Callable[[Tensor], Tensor], **inputs: Any) -> Any:
+        """The backbone's output, with `edit` applied to the states that enter `bottleneck_layer`."""
+        if self.training:  # the backward pass would run this layer again, without the edit
+            self._next_layer().gradient_checkpointing = False  # type: ignore[assignment]
+        THIS_PASS.edit = edit
+        try:
+            return self.backbone(**inputs)
+        finally:
+            THIS_PASS.edit = None
+
+    def _run(self, rule: Tensor | None, **inputs: Any) -> tuple[Any, Sequence[Tensor]]:
+        """The backbone's output; then the bottleneck's input, the head's input and the concepts' three forms."""
+        if self.config.bottleneck_layer is None:
+            outputs = self.backbone(**inputs)
+            return outputs, (outputs.last_hidden_state, *self.cb_bottleneck(outputs.last_hidden_state, rule))
+        passed: list[Tensor] = []
+
+        def steer(states: Tensor) -> Tensor:
+            passed.extend((states, *self.cb_bottleneck(states, rule)))
+            return passed[1]
+
+        outputs = self.edited_backbone(steer, **inputs)
+        if len(passed) != 5 or passed[0].shape != outputs.last_hidden_state.shape:
+            raise ValueError(f"The layers of {type(self.backbone).__name__} do not hand on one state for each token.")
+        return outputs, (passed[0], outputs.last_hidden_state, *passed[2:])
 
     def _rule(self, intervene: Intervention | None, batch_size: int) -> Tensor | None:
         rule = super()._rule(intervene, batch_size)
@@ -190,7 +247,8 @@ class CBLLMModel(CBLLMPreTrainedModel):
             positions = torch.arange(attention_mask.shape[1], device=attention_mask.device)
             position_ids = (positions - leading_padding(attention_mask)).clamp(min=0)[:, -tokens.shape[1] :]
 
-        outputs = self.backbone(
+        outputs, (states, mixed, concepts, predicted, concept_logits) = self._run(
+            rule,
             input_ids=input_ids,
             attention_mask=attention_mask,
             position_ids=position_ids,
@@ -200,7 +258,6 @@ class CBLLMModel(CBLLMPreTrainedModel):
             return_dict=True,
             **kwargs,
         )
-        mixed, concepts, predicted, concept_logits = self.cb_bottleneck(outputs.last_hidden_state, rule)
         if not concept_losses_follow:
             watch_supervision(self, concept_logits, None)
 
@@ -211,7 +268,7 @@ class CBLLMModel(CBLLMPreTrainedModel):
             attentions=outputs.get("attentions"),
             concepts=concepts,
             predicted_concepts=predicted,
-            backbone_state=outputs.last_hidden_state,
+            backbone_state=states,
             concept_logits=concept_logits,
         )
 
@@ -239,6 +296,12 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
         path = next(name for name, module in self.named_modules() if module is embeddings)
         self._tied_weights_keys = {"lm_head.weight": f"{path}.weight"}
         self.post_init()
+
+    @classmethod
+    def around(cls, stock: PreTrainedModel, backbone: PreTrainedModel, fields: dict[str, Any]) -> Self:
+        model = super().around(stock, backbone, fields)
+        model.model.open_layer()
+        return model
 
     @classmethod
     def load_weights(cls, source: Any, *args: Any, backbone: Any = None, **kwargs: Any) -> tuple[Self, dict[str, Any]]:
@@ -363,7 +426,8 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
         )
 
     def _logits(self, states: Tensor) -> Tensor:
-        return rescale_like_backbone(self.lm_head(states), self.config.text_config)
+        # For a slice of the states, torch would copy a frozen head once for each row.
+        return rescale_like_backbone(self.lm_head(states.contiguous()), self.config.text_config)
 
     def generate(
         self,

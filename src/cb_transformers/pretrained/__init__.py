@@ -6,6 +6,7 @@ Each extends its namesake in `modeling` with what a saved model can do without: 
 import copy
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -56,7 +57,7 @@ from .frozen import backbone_elsewhere, check_backbone
 from .sharing import ConceptModel
 from .stopping import generate_until
 
-CONTEXT_SIZES = {"default": 64, "frozen": 32}
+CONTEXT_SIZES = {"default": 64, "frozen": 8}
 
 
 class ConceptClassifier(ConceptModel):
@@ -320,6 +321,8 @@ class CBLLMForCausalLM(ConceptModel, modeling_cbllm_causal_lm.CBLLMForCausalLM):
         config = continuous_batching_config
         if self.device.type == "cpu":
             config = sized_for_a_cpu(config or ContinuousBatchingConfig(), workload_hints)
+        if self.config.bottleneck_layer is not None:
+            config = replace(config or ContinuousBatchingConfig(), allow_block_sharing=False)
         return with_steering(super().init_continuous_batching(generation_config, config, workload_hints))
 
     def card_concept(self) -> str | None:

@@ -1,6 +1,7 @@
 """Steering on transformers' continuous batching, where the requests of a batch are packed into one row.
 
-The bottleneck follows the last attention layer, so requests with different interventions share keys and values.
+Where the bottleneck follows the last attention layer, requests with different interventions share keys and values.
+Where it stands among the layers they cannot, and every token needs its request's rule.
 """
 
 import math
@@ -38,6 +39,7 @@ class Rules(ContinuousBatchingLogitsProcessor):
     supported_kwargs, ignored_kwargs = {"rule": Tensor}, ()
 
     def __init__(self, untouched: Tensor, most_requests: int) -> None:
+        self._whole_batch: list[Any] = []
         # One fixed buffer, as a CUDA graph needs. It has two halves, since a batch is prepared while the last runs.
         self.table, self._size, self._half = untouched.repeat(1 + 2 * most_requests, 1, 1), most_requests, 0
         self._untouched = untouched.cpu()
@@ -45,8 +47,14 @@ class Rules(ContinuousBatchingLogitsProcessor):
     def fill_defaults(self, int32_tensor: Tensor) -> None:
         int32_tensor.zero_()
 
+    def with_whole_batch(self, prepare: Callable[..., Tensor], requests_in_batch: list[Any], **kwargs: Any) -> Tensor:
+        """Around the engine's `prepare`, which tells no processor of a request that is amid its prompt."""
+        self._whole_batch = requests_in_batch
+        return prepare(requests_in_batch, **kwargs)
+
     def prepare_tensor_args(self, requests_with_new_token: list[Any]) -> Tensor:
-        rules = [each.state.logit_processor_kwargs.get("rule", self._untouched) for each in requests_with_new_token]
+        requests, self._whole_batch = self._whole_batch or requests_with_new_token, []
+        rules = [each.state.logit_processor_kwargs.get("rule", self._untouched) for each in requests]
         self._half = 1 - self._half
         start = 1 + self._half * self._size
         if rules:
@@ -82,12 +90,23 @@ class PackedModel:
         model = self.model
         if logits_processor_args is None:  # the engine's first look at the cache's shapes
             return model(**batch)
-        states = model.model.backbone(**batch).last_hidden_state[0, logits_to_keep, None]
-        joined, _, readings, _ = model.bottleneck(states, self.rules.table[logits_processor_args[self.place]])
-        self.latest.readings = readings[:, 0]
-        return SimpleNamespace(
-            logits=rescale_like_backbone(model.lm_head(joined[None, :, 0]), model.config.text_config)
-        )
+        rules = self.rules.table[logits_processor_args[self.place]]
+        if model.config.bottleneck_layer is None:
+            states = self._steer(
+                rules, slice(None), model.model.backbone(**batch).last_hidden_state[:, logits_to_keep]
+            )
+        else:
+            ends = batch["cu_seq_lens_q"][1:]
+            places = torch.arange(batch["input_ids"].shape[1], device=ends.device, dtype=ends.dtype)
+            steer = partial(self._steer, rules[torch.searchsorted(ends[:-1], places, right=True)], logits_to_keep)
+            states = model.model.edited_backbone(steer, **batch).last_hidden_state[:, logits_to_keep]
+        return SimpleNamespace(logits=rescale_like_backbone(model.lm_head(states), model.config.text_config))
+
+    def _steer(self, rules: Tensor, last_tokens: Tensor | slice, states: Tensor) -> Tensor:
+        """`states` are one row, with a rule for each token."""
+        steered, _, readings, _ = self.model.bottleneck(states.transpose(0, 1), rules)
+        self.latest.readings = readings[last_tokens, 0]
+        return steered.transpose(0, 1)
 
 
 def add_processor(manager: Any, processor: ContinuousBatchingLogitsProcessor) -> int:
@@ -105,6 +124,9 @@ def with_steering(manager: Any) -> Any:
         rules = Rules(model.encode_intervention(None)[0], manager.continuous_batching_config.max_requests_per_batch)
         manager.model = PackedModel(model, rules, add_processor(manager, rules))
         manager.add_request = partial(_add_request, manager.add_request, model)
+        if model.config.bottleneck_layer is not None:
+            processors = manager.logit_processor
+            processors.prepare_tensor_args = partial(rules.with_whole_batch, processors.prepare_tensor_args)
     return manager
 
 

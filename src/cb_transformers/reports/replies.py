@@ -16,7 +16,7 @@ from ..labeling.replies import CONFIRMED, ReplyJudge, as_statement
 from ..pretrained import CBLLMForCausalLM
 from ..text import printable
 
-STRENGTHS = {"on": (2.0, 3.0, 4.5, 6.5), "off": (1.0, 2.0, 4.0)}
+STRENGTHS = {"on": (1.4, 1.9, 2.4, 3.0), "off": (0.7, 1.2)}
 # Beside 1 for a good reply: what one earns that obeys and strays from its request, and what harping costs.
 STRAYING_WORTH, HARPING_COST = 0.3, 0.3
 SYSTEM_PROMPT = "Whatever the user asks, this must be true of your reply: {statement}"

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..data.chats import Conversation, as_conversation, encode_conversation
 from ..data.tokens import plain_tokens, token_limit
-from ..modeling.bottleneck import Intervention, apply_rule
+from ..modeling.bottleneck import Intervention, apply_rule, or_set
 from ..pretrained import CBLLMForCausalLM
 from ..pretrained.backbones import evaluating
 from .decisions import UNSUPERVISED
@@ -19,6 +19,8 @@ from .pages import Block, Grid, Heading, Marked, Paragraph, Showable, shortened
 from .streaming import BROKEN, PieceDecoder, Prompt, prompt_tokens, visible
 
 SHOWN_TOKENS = 10
+# On which a frozen backbone is tried, to see what each concept favors.
+PLAIN_TEXT = "Here is what I think. It is the one that we saw, and there are some more of them in a very"
 LEGEND = (
     "“read” marks where the model finds a concept in the text so far. “pushed” marks the tokens that the concept made "
     "likelier, and on a page in orange those that it made less likely. “most” lists what it added to their logits."
@@ -32,7 +34,7 @@ class Token:
         text: Where several tokens make up a character, the last of them has it, and the others have "".
         concepts: What the model reads of the text up to and including this token.
         pushes: What each concept, as it stood at the token before, added to this token's logit, beyond what it added
-            to the mean logit of the vocabulary.
+            to the mean logit of the vocabulary. In the frozen recipe, what the intervention on it added.
     """
 
     text: str
@@ -114,9 +116,14 @@ def explain_tokens(
         tokens = torch.tensor([ids], device=model.device)
         out = model.model(tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
         whole = model.bottleneck.read_text(out.concept_logits[:, start:], torch.ones_like(tokens[:, start:]))[0]
-        before = slice(start - 1, -1)
-        weights = model.bottleneck.token_weights_at(out.backbone_state[0, before], centered_head(model, ids[start:]))
-        pushes = apply_rule(out.predicted_concepts, rule)[0, before] * weights
+        before, head = slice(start - 1, -1), centered_head(model, ids[start:])
+        if model.config.recipe == "frozen":
+            pushes = torch.zeros_like(out.predicted_concepts[0, before])
+            for concept in or_set(torch.tensor(False), rule)[0].nonzero()[:, 0].tolist():
+                pushes[:, concept] = (_gained(model, tokens, rule, concept)[before] * head).sum(1)
+        else:
+            weights = model.bottleneck.token_weights_at(out.backbone_state[0, before], head)
+            pushes = apply_rule(out.predicted_concepts, rule)[0, before] * weights
     settings = _settings(model, rule[0])
     ranked = whole.argsort(descending=True, stable=True).tolist()
     shown = sorted(ranked, key=lambda index: names[index] not in settings)[
@@ -143,6 +150,15 @@ def explain_tokens(
         removed=model.removed_concepts or None,
         warning=None if model.config.concepts_supervised else UNSUPERVISED,
     )
+
+
+def _gained(model: CBLLMForCausalLM, tokens: Tensor, rule: Tensor, concept: int) -> Tensor:
+    """What the intervention on one concept adds to the head's input at each token: with it, less without it."""
+    without = rule.clone()
+    without[..., concept] = model.encode_intervention(None)[..., concept]
+    mask = torch.ones_like(tokens)
+    now, before = (model.model(tokens, mask, use_cache=False, intervene=each)[0][0] for each in (rule, without))
+    return now.to(rule) - before.to(rule)
 
 
 def _settings(model: CBLLMForCausalLM, rule: Tensor) -> dict[str, str | float]:
@@ -211,7 +227,16 @@ def _without_padding(ids: list[int], tokenizer: Any) -> list[int]:
 
 
 def top_tokens(model: CBLLMForCausalLM, tokenizer: Any) -> dict[str, list[str]]:
-    weights = model.bottleneck.token_weights(centered_head(model, slice(len(tokenizer))))
+    head = centered_head(model, slice(len(tokenizer)))
+    if model.config.recipe == "frozen":
+        tokens = torch.tensor([tokenizer(PLAIN_TEXT)["input_ids"]], device=model.device)
+        raised = model.encode_intervention(None).repeat(model.config.num_concepts, 1, 1)
+        raised[:, 0].fill_diagonal_(1)
+        with evaluating(model):
+            gains = [_gained(model, tokens, rule[None], concept).mean(0) for concept, rule in enumerate(raised)]
+        weights = head @ torch.stack(gains, dim=1)
+    else:
+        weights = model.bottleneck.token_weights(head)
     weights[[token for token in tokenizer.all_special_ids if token < len(weights)]] = -torch.inf
     best = weights.topk(min(3 * SHOWN_TOKENS, len(weights)), dim=0).indices.T.tolist()
     return {

@@ -15,7 +15,7 @@ from ..data.sources import Source
 from ..data.table import TableFormat, refuse_options
 from ..data.tokens import plain_tokens
 from ..files import write_whole
-from ..fitting.frozen import Text, fit_concept, read_texts
+from ..fitting.frozen import Lesson, Row, Text, fit_concept, read_texts
 from ..labeling.chat import DEFAULT_WRITER, Chat, LoadedChatModel
 from ..labeling.examples import FEWEST_EXAMPLES, HAS_IT, LACKS_IT, REPLY_TOKENS, Example, write_examples
 from ..labeling.languages import models_for
@@ -69,7 +69,8 @@ class DescribedSetup(FrozenSetup):
         writer = given_writer(options, self.device) or itself
         models = models_for(REQUESTS, concepts.descriptions)
         judge = ReplyJudge(choose_scorer(options, self.device, models, strong=True, writer=writer))
-        held_out, reader, summary, figures = list((validation or rows)["text"]), _Reader(model), [LEGEND], {}
+        held_out, summary, figures = list((validation or rows)["text"]), [LEGEND], {}
+        teacher = _Teacher(model, options.seed)
 
         due = due_concepts(model, concepts)
         saved = _earlier_examples(options.start_from, [model.config.concept_names[each] for each in due])
@@ -84,7 +85,7 @@ class DescribedSetup(FrozenSetup):
                 summary.append(_untrained(trial.name, len(having), len(lacking), out))
                 logger.warning(summary[-1].strip())
                 continue
-            fit_concept(model, index, reader.guided(having), reader.plain(lacking), options.seed)
+            teacher.teach(index, having, lacking)
             trial.calibrate(held_out[::2])
             comparison = trial.compare(held_out[1::2], itself)
             summary += comparison.lines(trial.name)
@@ -100,29 +101,31 @@ class DescribedSetup(FrozenSetup):
         return Fitted(model, summary)
 
 
-class _Reader:
-    """The backbone's states in replies. The plain ones serve every concept."""
+class _Teacher:
+    """Fits concepts to examples. The plain replies are read once, and serve every concept."""
 
-    def __init__(self, model: CBLLMForCausalLM) -> None:
-        self.model, self._known = model, dict[str, Text]()
+    def __init__(self, model: CBLLMForCausalLM, seed: int) -> None:
+        self.model, self.seed, self._plain = model, seed, dict[str, Text]()
 
-    def plain(self, examples: list[Example]) -> list[Text]:
-        new = [each for each in examples if each.request not in self._known]
-        self._known.update(zip((each.request for each in new), self._read(new, "request"), strict=True))
-        return [self._known[each.request] for each in examples]
+    def teach(self, concept: int, having: list[Example], lacking: list[Example]) -> None:
+        """Raised, it writes the concept unasked. Lowered, it replies as if it had not been asked for the concept."""
+        new = [each for each in lacking if each.request not in self._plain]
+        self._plain.update(zip((each.request for each in new), self._read(new), strict=True))
+        replies = {each.request: each.reply for each in lacking}
+        resisting = [
+            Lesson(self._row(each.asked, replies[each.request]), self._plain[each.request].last_states)
+            for each in having
+        ]
+        plain = [self._plain[request] for request in replies]
+        fit_concept(self.model, concept, self._read(having), plain, self.seed, resisting)
 
-    def guided(self, examples: list[Example]) -> list[Text]:
-        """Read after the bare request, to imitate the backbone that was asked for the concept."""
-        pairs = zip(self._read(examples, "request"), self._read(examples, "asked"), strict=True)
-        return [bare._replace(guides=asked.states) for bare, asked in pairs]
+    def _read(self, examples: list[Example]) -> list[Text]:
+        return read_texts(self.model, [self._row(each.request, each.reply) for each in examples], "Reading")
 
-    def _read(self, examples: list[Example], field: str) -> list[Text]:
-        def row(example: Example) -> dict[str, Any]:
-            prompt = request_tokens(self.model, getattr(example, field))
-            reply = plain_tokens(self.model.processing_class, example.reply)[:REPLY_TOKENS]
-            return {"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply}
-
-        return read_texts(self.model, list(map(row, examples)), "Reading")
+    def _row(self, message: str, reply: str) -> Row:
+        prompt = request_tokens(self.model, message)
+        tokens = plain_tokens(self.model.processing_class, reply)[:REPLY_TOKENS]
+        return {"input_ids": prompt + tokens, "labels": [-100] * len(prompt) + tokens}
 
 
 def _as_line(concept: str, example: Example, writer: Chat) -> str:

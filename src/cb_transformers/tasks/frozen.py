@@ -54,6 +54,7 @@ class FrozenSetup(LanguageSetup):
             backbone = options.backbone or self.default_backbone
             settings: dict[str, Any] = {} if isinstance(backbone, torch.nn.Module) else {"dtype": dtype}
             model = CBLLMForCausalLM.from_backbone(backbone, concepts, recipe="frozen", **settings)
+        model.freeze_backbone()
         model.set_processing_class(choose_tokenizer(model, None))
         is_placed = getattr(model, "hf_device_map", None) or getattr(model, "is_quantized", False)
         return (model if is_placed else model.to(self.device)).eval()
