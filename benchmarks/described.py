@@ -5,9 +5,10 @@ import json
 import operator
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,13 @@ from sklearn.metrics import roc_auc_score
 from transformers import AutoModelForCausalLM
 
 import cb_transformers as cbt
+from cb_transformers.data.batches import Collator
 from cb_transformers.data.chats import Messages, encode_prompt
+from cb_transformers.data.tokens import plain_tokens
 from cb_transformers.fitting.sampling import harps, sample
 from cb_transformers.labeling.chat import DEFAULT_WRITER
 from cb_transformers.labeling.examples import HAS_IT, LACKS_IT, REPLY_TOKENS, from_user
+from cb_transformers.modeling.losses import masked_mean
 from cb_transformers.tasks.described import EXAMPLES
 
 from .common import CACHE, interval, print_table, run_folder, time_ratio
@@ -39,10 +43,15 @@ SYSTEM_PROMPTS = (
 )
 # As shares of the layers, and as multiples of the difference.
 VECTOR_DEPTHS, VECTOR_STRENGTHS = (0.4, 0.65), (1, 2, 3, 4.5)
+# Those of one list are tried in one batch.
+SETTINGS: dict[str, list[Sequence[Any]]] = {
+    "prompt": [SYSTEM_PROMPTS],
+    "vector": [[(depth, times) for times in VECTOR_STRENGTHS] for depth in VECTOR_DEPTHS],
+}
 GROUPS = {group: ("group", group) for group in ("topic", "style", "behavior")}
 GROUPS |= {"developed on": ("developed", True), "the others": ("developed", False)}
 
-Method = Callable[[Sequence[Messages]], list[str]]
+Switches = dict[str, str] | list[dict[str, str]] | None
 
 
 class Run:
@@ -76,54 +85,75 @@ class Run:
     def prompt(self, chat: Messages) -> list[int]:
         return encode_prompt(self.model.processing_class, chat)
 
-    def steered(self, chats: Sequence[Messages], switches: dict[str, str] | None = None) -> list[str]:
-        known = {name: each for name, each in (switches or {}).items() if name in self.model.config.concept_names}
-        prompts, intervene = list(map(self.prompt, chats)), [known] * len(chats) if known else None
-        tokens = sample(self.model, prompts, intervene, tokens=REPLY_TOKENS, greedy=True)
+    def steered(self, chats: Sequence[Messages], switches: Switches = None) -> list[str]:
+        known = [
+            {name: switch for name, switch in (each or {}).items() if name in self.model.config.concept_names}
+            for each in (switches if isinstance(switches, list) else [switches] * len(chats))
+        ]
+        tokens = sample(self.model, list(map(self.prompt, chats)), known, tokens=REPLY_TOKENS, greedy=True)
         return self.model.processing_class.batch_decode(tokens, skip_special_tokens=True)
 
-    def prompted(self, wording: str, name: str, chats: Sequence[Messages]) -> list[str]:
-        system = {"role": "system", "content": wording.format(CONCEPTS[name]["description"])}
-        return self.steered([[system, *chat] for chat in chats])
-
-    def shifted(self, layer: int, shift: torch.Tensor, chats: Sequence[Messages]) -> list[str]:
-        with added_at(decoder_layers(self.model.model.backbone)[layer], shift):
-            return self.steered(chats)
+    def written(self, kind: str, rows: Sequence[tuple[str, Any, Messages]]) -> list[str]:
+        """Each row is a concept, the method's setting and a chat. Vectors of one call share a layer."""
+        names, settings, chats = zip(*rows, strict=True)
+        if kind == "prompt":
+            orders = [wording.format(CONCEPTS[name]["description"]) for name, wording, _ in rows]
+            return self.steered(
+                [[{"role": "system", "content": x}, *chat] for x, chat in zip(orders, chats, strict=True)]
+            )
+        if kind == "vector" and names[0] in self.model.config.concept_names:
+            shifts = torch.tensor(self.saved(f"{names[0]}, differences", partial(self.differences, names[0])))
+            layer, times = round(settings[0][0] * len(shifts)), torch.tensor([each for _, each in settings])
+            with added_at(decoder_layers(self.model.model.backbone)[layer], times[:, None, None] * shifts[layer]):
+                return self.steered(chats)
+        return self.steered(chats, [{name: "on"} for name in names] if kind == "ours" else None)
 
     @torch.no_grad()
-    def forward(self, request: str, reply: str, **settings: Any) -> tuple[Any, int]:
-        """The unsteered model's output, and where the reply starts."""
-        prompt, tokenizer = self.prompt(from_user(request)), self.model.processing_class
-        ids = torch.tensor([prompt + tokenizer.encode(reply, add_special_tokens=False)], device=self.model.device)
-        return self.model(ids, logits_to_keep=1, **settings), len(prompt)
+    def read(self, pairs: Sequence[tuple[str, str]], **settings: Any) -> Iterator[tuple[Any, torch.Tensor]]:
+        """For batches of requests with replies: the unsteered model's output, and the mask of the replies."""
+        rows = []
+        for request, reply in pairs:
+            prompt, tokens = self.prompt(from_user(request)), plain_tokens(self.model.processing_class, reply)
+            rows.append({"input_ids": prompt + tokens, "labels": [-100] * len(prompt) + tokens})
+        for start in range(0, len(rows), 12):
+            batch = Collator(0, token_labels=True)(rows[start : start + 12])
+            ids, mask, labels = (batch[key].to(self.model.device) for key in ("input_ids", "attention_mask", "labels"))
+            yield self.model.model(ids, mask, use_cache=False, **settings), labels >= 0
 
     def differences(self, name: str) -> list[list[float]]:
         """After each layer: the mean state in the replies that have the concept, less that in the others."""
         lines = (self.folder / "model" / EXAMPLES).read_text(encoding="utf-8").splitlines()
-        states: dict[str, list[torch.Tensor]] = {HAS_IT: [], LACKS_IT: []}
-        for example in map(json.loads, lines):
-            if example["concept"] == name and example["used_as"]:
-                out, start = self.forward(example["request"], example["reply"], output_hidden_states=True)
-                states[example["used_as"]].append(torch.cat(out.hidden_states[1:])[:, start:].float().mean(1))
-        return (torch.stack(states[HAS_IT]).mean(0) - torch.stack(states[LACKS_IT]).mean(0)).tolist()
+        examples, means = [each for each in map(json.loads, lines) if each["concept"] == name], []
+        for use in (HAS_IT, LACKS_IT):
+            pairs = [(each["request"], each["reply"]) for each in examples if each["used_as"] == use]
+            by_batch = [
+                torch.stack([masked_mean(states.float(), mask) for states in out.hidden_states[1:]], dim=1)
+                for out, mask in self.read(pairs, output_hidden_states=True)
+            ]
+            means.append(torch.cat(by_batch).mean(0))
+        return (means[0] - means[1]).tolist()
 
-    def method(self, kind: str, name: str) -> Method:
-        """A baseline's setting is chosen on the validation requests by the judges themselves, which favors it."""
-        if kind == "ours":
-            return partial(self.steered, switches={name: "on"})
-        if kind == "prompt":
-            methods = [partial(self.prompted, wording, name) for wording in SYSTEM_PROMPTS]
-        elif kind == "vector" and name in self.model.config.concept_names:
-            shifts = torch.tensor(self.saved(f"{name}, differences", partial(self.differences, name)))
-            layers = [round(depth * len(shifts)) for depth in VECTOR_DEPTHS]
-            methods = [partial(self.shifted, at, times * shifts[at]) for at in layers for times in VECTOR_STRENGTHS]
-        else:
-            return self.steered
+    def setting(self, kind: str, name: str) -> Any:
+        """A baseline's is chosen on the validation requests by the judges themselves, which favors it."""
+        if kind not in SETTINGS:
+            return None
         requests = PLAN["requests"]["validation"]
-        tried = self.saved(
-            f"{name}, {kind}, tuning", lambda: [each(list(map(from_user, requests))) for each in methods]
-        )
-        return methods[np.argmax([self.good(name, requests, replies).mean() for replies in tried])]
+
+        def write() -> list[list[str]]:
+            calls = [[(name, each, from_user(x)) for each in some for x in requests] for some in SETTINGS[kind]]
+            return np.reshape([self.written(kind, rows) for rows in calls], (-1, len(requests))).tolist()
+
+        tried = self.saved(f"{name}, {kind}, tuning", write)
+        return list(chain(*SETTINGS[kind]))[np.argmax([self.good(name, requests, each).mean() for each in tried])]
+
+    def histories(self, kind: str) -> dict[str, Messages]:
+        """For each concept, the method's own seven turns."""
+        rows = [(name, self.setting(kind, name), list[Any]()) for name in self.options.concepts]
+        for turn in PLAN["conversation"]:
+            replies = self.written(kind, [(name, setting, chat + from_user(turn)) for name, setting, chat in rows])
+            for (_, _, chat), reply in zip(rows, replies, strict=True):
+                chat += [*from_user(turn), {"role": "assistant", "content": reply}]
+        return {name: chat for name, _, chat in rows}
 
     def found(self, name: str, replies: Sequence[str]) -> NDArray[np.bool_]:
         return self.judges.find(replies, CONCEPTS[name]["description"])
@@ -133,12 +163,12 @@ class Run:
 
     def replies(self, part: str, kind: str, name: str) -> list[str]:
         def write() -> list[str]:
-            method, history = self.method(kind, name), []
-            for turn in PLAN["conversation"] if part == "eighth turn" else ():
-                history += from_user(turn)
-                history.append({"role": "assistant", "content": method([history])[0]})
-            ending = CONCEPTS[name].get(part, "")
-            return method([[*history, *from_user(f"{request} {ending}".strip())] for request in self.requests])
+            history, setting, ending = [], self.setting(kind, name), CONCEPTS[name].get(part, "")
+            if part == "eighth turn":
+                initials = " ".join(each[:3] for each in self.options.concepts)
+                history = self.saved(f"{initials}, {kind}, seven turns", partial(self.histories, kind))[name]
+            chats = [[*history, *from_user(f"{request} {ending}".strip())] for request in self.requests]
+            return self.written(kind, [(name, setting, chat) for chat in chats])
 
         shared = kind == "plain" and part == "neutral"
         return self.saved(f"{'all' if shared else name}, {kind}, {part}, {self.options.split}", write)
@@ -198,15 +228,11 @@ class Run:
         """In unsteered replies, to neutral requests and to inviting ones, with the judge's verdicts as the labels."""
         aucs = {}
         for name in set(self.options.concepts) & set(names := self.model.config.concept_names):
-            replies, read = [*self.replies("neutral", "plain", name), *self.replies("inviting", "plain", name)], []
-            for request, reply in zip(2 * self.requests, replies, strict=True):
-                out, start = self.forward(request, reply)
-                logits = out.concept_logits[:, start:]
-                read.append(
-                    float(self.model.bottleneck.read_text(logits, logits[..., 0].isfinite())[0, names.index(name)])
-                )
+            replies = [*self.replies("neutral", "plain", name), *self.replies("inviting", "plain", name)]
+            batches = self.read(list(zip(2 * self.requests, replies, strict=True)))
+            read = torch.cat([self.model.bottleneck.read_text(out.concept_logits, mask) for out, mask in batches])
             if 0 < (labels := self.found(name, replies)).sum() < len(labels):
-                aucs[name] = roc_auc_score(labels, read)
+                aucs[name] = roc_auc_score(labels, read[:, names.index(name)].cpu())
         rows = [[name, f"{auc:.2f}"] for name, auc in sorted(aucs.items())]
         print_table(["read", "AUC"], [*rows, ["mean", f"{np.mean([*aucs.values()]):.3f}"]])
 

@@ -80,8 +80,8 @@ def share_of(topic, text):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, short_calibration):
-    monkeypatch.setattr("cb_transformers.fitting.frozen.STEPS", (30, 30))
-    monkeypatch.setattr("cb_transformers.fitting.frozen.STEP_SIZE", 0.2)  # a narrow state needs a longer push
+    monkeypatch.setattr("cb_transformers.fitting.pushes.STEPS", (30, 30))
+    monkeypatch.setattr("cb_transformers.fitting.pushes.STEP_SIZE", 0.2)  # a narrow state needs a longer push
     monkeypatch.setattr("cb_transformers.reports.replies.REPLY_TOKENS", 6)
 
 
@@ -324,6 +324,16 @@ def test_raising_leaves_the_request_alone_and_lowering_does_not(base, tmp_path):
     plain, on, off = (model(ids, intervene=each).logits for each in (None, "sport", {"sport": "off"}))
     assert torch.equal(on, plain)
     assert not torch.equal(off, plain)
+
+
+def test_concepts_that_are_on_together_share_the_lowest_strength(base):
+    model, ids = frozen(base), torch.tensor([[2, 9, 10]] * 2)
+    model.bottleneck.strength.copy_(torch.tensor([3.0, 2.0, 1.0]))
+    rows = [{"sport": "on", "food": "on", "sky": 0.5}, {"sport": "on"}]
+    together, alone = (out := model(ids, intervene=rows)).concepts - out.predicted_concepts
+    read = out.predicted_concepts[0]
+    assert_close(together[:, :2], 2 * (1 - read[:, :2]) + 0.7 * read[:, :2])
+    assert_close(alone[:, 0], 3 * (1 - read[:, 0]) + 0.7 * read[:, 0])
 
 
 def test_a_steered_pass_compiles_whole_and_takes_checkpointed_gradients(base):

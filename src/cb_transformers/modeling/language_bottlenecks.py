@@ -313,13 +313,19 @@ class FrozenBottleneck(LanguageBottleneck):
             standardized = self.standardize(precise := states.to(self.state_mean))
             concepts = predicted = self.activate(concept_logits := self.reader(standardized))
             if rule is not None:
-                concepts = apply_rule(predicted, rule)
+                concepts = apply_rule(predicted, self._evened(rule))
                 push = self._push(standardized, concepts - predicted)
                 states = torch.addcmul(precise, self.state_std, push).to(states)
             return states, concepts, predicted, concept_logits
 
     def unsupervised(self, states: Tensor, standardized: Tensor | None = None) -> Tensor:
         return states
+
+    def _evened(self, rule: Tensor) -> Tensor:
+        """Concepts that are on together all get the lowest of their strengths, or the hardest push drowns the rest."""
+        is_on = (rule == self.switches()[0]).all(1, keepdim=True)
+        lowest = torch.where(is_on, self.strength, math.inf).amin(-1, keepdim=True)
+        return torch.where(is_on, torch.cat([lowest, 1 + HELD_PUSH - lowest], dim=1), rule)
 
     def _push(self, standardized: Tensor, change: Tensor) -> Tensor:
         raising = change * self.in_reply(standardized).sigmoid()

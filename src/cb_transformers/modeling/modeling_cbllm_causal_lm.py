@@ -58,7 +58,7 @@ class CBLLMCausalLMConfig(CBLLMConfig):
         context_size: The rank of the layer through which an intervention depends on the text so far, or 0 for none.
             `from_backbone` makes it 64 in the default recipe, and 8 for each push in the frozen one.
         bottleneck_layer: In the frozen recipe, how many of the backbone's layers come before the bottleneck; by
-            default half. In the others it follows them all.
+            default one more than half. In the others it follows them all.
         backbone_saved_at: In a save that does not hold its frozen backbone: the Hub name of that, or the path to it
             from the save's folder.
         trained_on_chats: Whether it last learned from replies, so that a prompt belongs in the chat template.
@@ -93,7 +93,8 @@ class CBLLMCausalLMConfig(CBLLMConfig):
             )
         if self.recipe == "frozen":
             depth = self.text_config.num_hidden_layers
-            self.bottleneck_layer = depth // 2 if self.bottleneck_layer is None else self.bottleneck_layer
+            if self.bottleneck_layer is None:
+                self.bottleneck_layer = min(depth // 2 + 1, depth - 1)
             if not 0 <= self.bottleneck_layer < depth:
                 raise ValueError(f"`bottleneck_layer` must be from 0 to {depth - 1}, got {self.bottleneck_layer}.")
         elif self.bottleneck_layer is not None:
@@ -178,9 +179,11 @@ class CBLLMModel(CBLLMPreTrainedModel):
             self._next_layer().register_forward_pre_hook(_edit_input)
 
     def _next_layer(self) -> nn.Module:
+        place = self.config.bottleneck_layer
+        assert place is not None
         for module in self.backbone.modules():
             if isinstance(module, nn.ModuleList) and len(module) == self.config.text_config.num_hidden_layers:
-                return module[self.config.bottleneck_layer or 0]
+                return module[place]
         raise ValueError(f"{type(self.backbone).__name__} has no list of layers for the bottleneck to stand among.")
 
     def edited_backbone(self, edit: Callable[[Tensor], Tensor], **inputs: Any) -> Any:

@@ -15,7 +15,8 @@ from ..data.sources import Source
 from ..data.table import TableFormat, refuse_options
 from ..data.tokens import plain_tokens
 from ..files import write_whole
-from ..fitting.frozen import Lesson, Row, Text, fit_concept, read_texts
+from ..fitting.frozen import Row, Text, fit_concept, read_texts
+from ..fitting.pushes import Lesson, train_pushes
 from ..labeling.chat import DEFAULT_WRITER, Chat, LoadedChatModel
 from ..labeling.examples import FEWEST_EXAMPLES, HAS_IT, LACKS_IT, REPLY_TOKENS, Example, write_examples
 from ..labeling.languages import models_for
@@ -117,7 +118,8 @@ class _Teacher:
             for each in having
         ]
         plain = [self._plain[request] for request in replies]
-        fit_concept(self.model, concept, self._read(having), plain, self.seed, resisting)
+        fit_concept(self.model, concept, texts := self._read(having), plain)
+        train_pushes(self.model, concept, [Lesson(text.row) for text in texts], resisting, self.seed)
 
     def _read(self, examples: list[Example]) -> list[Text]:
         return read_texts(self.model, [self._row(each.request, each.reply) for each in examples], "Reading")

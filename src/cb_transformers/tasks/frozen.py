@@ -30,7 +30,7 @@ from .base import OWN_LABELS, Fitted
 from .language_setup import LanguageSetup
 
 # For each concept, of texts that have it and again of those that lack it.
-MOST_TOKENS = 12_000
+MOST_TOKENS = 40_000
 
 
 class FrozenSetup(LanguageSetup):
@@ -68,18 +68,19 @@ class FrozenSetup(LanguageSetup):
         labels, lengths = column_tensor(prepared, "concept_labels").numpy(), row_lengths(prepared)
         order = np.random.default_rng(seed).permutation(len(prepared))
 
-        def texts(concept: int, present: bool) -> list[Text]:
-            chosen = order[(labels[:, concept] > 0.5 if present else labels[:, concept] <= 0.5)[order]]
-            if not len(chosen):
+        def chosen(concept: int, present: bool) -> list[int]:
+            found = order[(labels[:, concept] > 0.5 if present else labels[:, concept] <= 0.5)[order]]
+            if not len(found):
                 name, kind = model.config.concept_names[concept], "have" if present else "lack"
                 raise ValueError(f"No training row is known to {kind} the concept {name!r}, so it cannot be fitted.")
-            chosen = chosen[: np.searchsorted(lengths[chosen].cumsum(), MOST_TOKENS) + 1].tolist()
-            new = [row for row in chosen if row not in read]
-            read.update(zip(new, read_texts(model, [prepared[row] for row in new], "Reading"), strict=True))
-            return [read[row] for row in chosen]
+            return found[: np.searchsorted(lengths[found].cumsum(), MOST_TOKENS) + 1].tolist()
 
-        for concept in due:
-            fit_concept(model, concept, texts(concept, True), texts(concept, False), seed)
+        for concept, having, lacking in [(each, chosen(each, True), chosen(each, False)) for each in due]:
+            # The rows that lack one concept mostly lack the next.
+            read = {row: read[row] for row in having + lacking if row in read}
+            new = [row for row in having + lacking if row not in read]
+            read.update(zip(new, read_texts(model, [prepared[row] for row in new], "Reading"), strict=True))
+            fit_concept(model, concept, [read[row] for row in having], [read[row] for row in lacking])
         held_out = prepared if validation is None else _prepared(model, validation)
         calibrate(model, held_out, CBTrainingArguments.calibration_samples, seed, progress=True, concepts=due)
         note_sources(model, label_sources(rows) or [OWN_LABELS])
