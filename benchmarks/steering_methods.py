@@ -52,7 +52,7 @@ class Vectors:
         self.model = model
         self.layers = decoder_layers(model.base_model)
         sums, counts = torch.zeros(()), torch.zeros(())
-        for batch in language_batches(rows).batches:
+        for batch in language_batches(rows).on(model.device):
             out = model.base_model(
                 batch["input_ids"], attention_mask=batch["attention_mask"], output_hidden_states=True
             )

@@ -329,6 +329,7 @@ def test_raising_leaves_the_request_alone_and_lowering_does_not(base, tmp_path):
 def test_concepts_that_are_on_together_share_the_lowest_strength(base):
     model, ids = frozen(base), torch.tensor([[2, 9, 10]] * 2)
     model.bottleneck.strength.copy_(torch.tensor([3.0, 2.0, 1.0]))
+    model.bottleneck.held_strength.fill_(0.7)
     rows = [{"sport": "on", "food": "on", "sky": 0.5}, {"sport": "on"}]
     together, alone = (out := model(ids, intervene=rows)).concepts - out.predicted_concepts
     read = out.predicted_concepts[0]

@@ -22,6 +22,8 @@ STEPS, STEP_TOKENS = (20, 12), (512, 320)
 STEP_SIZE = 0.05
 # Lowering learns only to do without the concept. This much of raising's opposite makes it shun the concept.
 OPPOSING_SHARE = 0.5
+# A trained push knows when its concept is not due, so "on" can keep some of it, which a style needs.
+HELD_STRENGTH = 0.7
 
 
 class Lesson(NamedTuple):
@@ -41,6 +43,7 @@ def train_pushes(
     _train_push(model, concept, RAISING, raising, generator)
     _train_push(model, concept, LOWERING, lowering, generator)
     bottleneck.push_bias[concept, LOWERING] -= OPPOSING_SHARE * bottleneck.push_bias[concept, RAISING]
+    bottleneck.held_strength[concept] = HELD_STRENGTH
 
 
 def _train_push(

@@ -15,8 +15,8 @@ DEFAULT_STRENGTH = 3.0
 PUBLISHED_STRENGTH = 100.0
 # The elastic net on concept-to-token weights is estimated on at most this many evenly spaced vocabulary rows.
 PENALIZED_TOKENS = 4096
-# In the frozen recipe: the push that "on" keeps once the text shows the concept, and a logit that leaves no doubt.
-HELD_PUSH, CERTAIN = 0.7, 20.0
+# A logit that leaves no doubt.
+CERTAIN = 20.0
 
 
 class ContextLayer(nn.Module):
@@ -274,9 +274,11 @@ class FrozenBottleneck(LanguageBottleneck):
 
     Buffers:
         off_strength: Each concept's strength when "off".
+        held_strength: What is left of "on" once the text shows the concept.
     """
 
     off_strength: Tensor
+    held_strength: Tensor
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -286,11 +288,13 @@ class FrozenBottleneck(LanguageBottleneck):
         self.push_in = nn.Parameter(torch.empty(config.num_concepts, 2, config.context_size, width))
         self.push_out = nn.Parameter(torch.empty(config.num_concepts, 2, config.context_size, width))
         self.register_buffer("off_strength", torch.empty(config.num_concepts))
+        self.register_buffer("held_strength", torch.empty(config.num_concepts))
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         for tensor in (self.reader.weight, self.in_reply.weight, self.push_bias, self.push_in, self.push_out):
             init.zeros_(tensor)
+        init.zeros_(self.held_strength)
         init.constant_(self.reader.bias, -CERTAIN)
         init.constant_(self.in_reply.bias, CERTAIN)
         init.constant_(self.strength, DEFAULT_STRENGTH)
@@ -298,7 +302,7 @@ class FrozenBottleneck(LanguageBottleneck):
 
     def switches(self) -> tuple[Tensor, Tensor]:
         # "off" does not wait for the reading, which would let the first mention through.
-        on = torch.stack([self.strength, 1 + HELD_PUSH - self.strength])
+        on = torch.stack([self.strength, 1 + self.held_strength - self.strength])
         return on, torch.stack([-self.off_strength, torch.zeros_like(self.kept)])
 
     def untrained(self) -> Tensor:
@@ -324,8 +328,8 @@ class FrozenBottleneck(LanguageBottleneck):
     def _evened(self, rule: Tensor) -> Tensor:
         """Concepts that are on together all get the lowest of their strengths, or the hardest push drowns the rest."""
         is_on = (rule == self.switches()[0]).all(1, keepdim=True)
-        lowest = torch.where(is_on, self.strength, math.inf).amin(-1, keepdim=True)
-        return torch.where(is_on, torch.cat([lowest, 1 + HELD_PUSH - lowest], dim=1), rule)
+        lowest = torch.where(is_on, self.strength, math.inf).amin(-1, keepdim=True).expand_as(is_on)
+        return torch.where(is_on, torch.cat([lowest, 1 + self.held_strength - lowest], dim=1), rule)
 
     def _push(self, standardized: Tensor, change: Tensor) -> Tensor:
         raising = change * self.in_reply(standardized).sigmoid()
