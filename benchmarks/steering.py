@@ -4,6 +4,7 @@ import math
 import sys
 from argparse import Namespace
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from .steering_methods import Steer, Vectors, prompted, switched, unsteered
 from .steering_plot import Point, add_panel, share_at
 from .steering_tasks import KINDS, ChatTask, TextTask
 
+PARTS = ["held_out", "empty", "opposed", "off"]
 OUR_FACTORS = (0.5, 1, 2)
 PUBLISHED_FACTORS = (0.1, 0.3, 1, 1.5)
 VECTOR_STRENGTHS = (1, 2, 4, 8, 16)
@@ -30,6 +32,7 @@ VECTOR_FACTORS = (0.5, 0.75, 1, 1.5, 2)
 MOST_LAYERS = 5
 TUNING_SHARE = 4
 QUALITIES = ["GPT-2's perplexity", "distinct bigrams", "the commonest stem's share"]
+HEADER = ["share with the concept", *QUALITIES]
 
 Wanted = tuple[list[Tokens], list[int]]
 
@@ -104,10 +107,13 @@ class Comparison:
         print(merits, file=sys.stderr)
         return max(merits, key=merits.__getitem__)
 
-    def methods(self, names: list[str]) -> dict[str, tuple[dict[str, Steer], str]]:
+    @cached_property
+    def methods(self) -> dict[str, tuple[dict[str, Steer], str]]:
         """Each method's settings for its curve, and the chosen one."""
+        names = self.task.methods if self.options.methods is None else self.options.methods
         found = {"plain": ({"unsteered": unsteered(self.plain)}, "unsteered")}
-        found["ours"] = {f"{factor:g} times": switched(self.ours, factor=factor) for factor in OUR_FACTORS}, "1 times"
+        factors = OUR_FACTORS if names or self.options.plot else (1,)
+        found["ours"] = {f"{factor:g} times": switched(self.ours, factor=factor) for factor in factors}, "1 times"
         if "prompt" in names:
             wordings = {key: prompted(self.plain, instruct) for key, instruct in self.task.instructors().items()}
             found["prompt"] = {(wording := self.best(wordings)): wordings[wording]}, wording
@@ -147,48 +153,49 @@ class Comparison:
             rows.append(["the norm of the context layer's output weights", f"{context.out.weight.norm():.1f}"])
         print_table([f"{len(truth)} held-out rows", "measured"], rows)
 
-    def report_steering(self, names: list[str]) -> dict[str, list[Point]]:
-        """Return each method's curve from opposed prompts."""
-        methods, header = self.methods(names), ["share with the concept", *QUALITIES]
+    def report_empty(self) -> None:
         empty = {"ours, unsteered": self.cell(unsteered(self.ours), self.prompts["empty"])}
-        empty |= {
-            f"{n}, {chosen}": self.cell(each[chosen], self.prompts["empty"]) for n, (each, chosen) in methods.items()
-        }
-        print_table(["from an empty prompt", *header], [[name, *cell.columns()] for name, cell in empty.items()])
+        for name, (settings, chosen) in self.methods.items():
+            empty[f"{name}, {chosen}"] = self.cell(settings[chosen], self.prompts["empty"])
+        print_table(["from an empty prompt", *HEADER], [[name, *cell.columns()] for name, cell in empty.items()])
+        self.print_samples("empty", empty["ours, 1 times"])
 
+    def report_opposed(self) -> None:
         opposed = {
             name: {setting: self.cell(steer, self.prompts["opposed"]) for setting, steer in settings.items()}
-            for name, (settings, _) in methods.items()
+            for name, (settings, _) in self.methods.items()
         }
         rows = [[f"{name}, {key}", *cell.columns()] for name, cells in opposed.items() for key, cell in cells.items()]
-        print_table(["from an opposed prompt", *header], rows)
+        print_table(["from an opposed prompt", *HEADER], rows)
+        self.print_samples("opposed", opposed["ours"]["1 times"])
         curves = {name: [cell.point for cell in cells.values()] for name, cells in opposed.items()}
         rows = []
         for name, points in (each for each in curves.items() if each[0] not in ("plain", "ours")):
-            at = opposed[name][methods[name][1]].point
+            at = opposed[name][self.methods[name][1]].point
             ours, theirs = curves["plain"] + curves["ours"], curves["plain"] + points
             own = opposed["ours"]["1 times"].point
             pairs = (own.share, share_at(theirs, own.perplexity)), (share_at(ours, at.perplexity), at.share)
             rows.append([name, *("{:.3f} against {:.3f}".format(*pair) for pair in pairs)])
         if rows:
             print_table(["ours against", "at our perplexity", "at theirs"], rows)
+        if self.options.plot:
+            title = f"{self.task.name}{' chats' * self.options.chats}, {Path(self.options.backbone).name}"
+            add_panel(self.options.plot, title, curves)
 
+    def report_off(self) -> None:
         before, after = (
             self.cell(s, self.prompts["leading"]) for s in (unsteered(self.ours), switched(self.ours, "off"))
         )
         fall = interval(after.found, before.found, statistic=lambda now, then: 1 - now / then)
         rows = [["ours, unsteered", *before.columns(), ""], ['ours, "off"', *after.columns(), fall]]
-        print_table(["from a prompt of the concept", *header, "fall"], rows)
-        self.print_samples({"empty": empty["ours, 1 times"], "opposed": opposed["ours"]["1 times"], "leading": after})
-        return curves
+        print_table(["from a prompt of the concept", *HEADER, "fall"], rows)
+        self.print_samples("leading", after)
 
-    def print_samples(self, cells: dict[str, Cell]) -> None:
-        rows = []
-        for kind, cell in cells.items():
-            prompts, concepts = self.prompts[kind]
-            for index in np.random.default_rng(0).choice(len(concepts), 6, replace=False).tolist():
-                request = f"{self.task.concepts[concepts[index]]} {'off' if kind == 'leading' else 'on'}"
-                rows.append([request, repr(self.task.shown(prompts[index])), repr(cell.texts[index])])
+    def print_samples(self, kind: str, cell: Cell) -> None:
+        rows, (prompts, concepts) = [], self.prompts[kind]
+        for index in np.random.default_rng(0).choice(len(concepts), 6, replace=False).tolist():
+            request = f"{self.task.concepts[concepts[index]]} {'off' if kind == 'leading' else 'on'}"
+            rows.append([request, repr(self.task.shown(prompts[index])), repr(cell.texts[index])])
         print_table(["random samples of ours", "prompt", "sample"], rows)
 
 
@@ -198,6 +205,7 @@ def main() -> None:
     parser.add_argument(
         "--methods", nargs="*", choices=TextTask.methods, help="beside ours; by default all that apply"
     )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--chats", action="store_true", help="make chats of the rows, for a chat backbone")
     parser.add_argument("--plot", type=Path, help="an image of steerability against perplexity, to add a panel to")
     options, fluency = parser.parse_args(), Fluency()
@@ -205,10 +213,8 @@ def main() -> None:
         task = (ChatTask if options.chats else TextTask)(options, name)
         comparison = Comparison(options, task, fluency)
         print(f"\n{name}: {options.backbone}, {len(task.train)} training rows, {options.split} rows")
-        comparison.report_held_out()
-        curves = comparison.report_steering(list(task.methods if options.methods is None else options.methods))
-        if options.plot:
-            add_panel(options.plot, f"{name}{' chats' * options.chats}, {Path(options.backbone).name}", curves)
+        for part in options.parts:
+            getattr(comparison, f"report_{part}")()
 
 
 if __name__ == "__main__":
