@@ -43,6 +43,7 @@ SYSTEM_PROMPTS = (
 )
 # As shares of the layers, and as multiples of the difference.
 VECTOR_DEPTHS, VECTOR_STRENGTHS = (0.4, 0.65), (1, 2, 3, 4.5)
+STOP_ABOVE = 0.8
 # Those of one list are tried in one batch.
 SETTINGS: dict[str, list[Sequence[Any]]] = {
     "prompt": [SYSTEM_PROMPTS],
@@ -226,15 +227,23 @@ class Run:
 
     def reading(self) -> None:
         """In unsteered replies, to neutral requests and to inviting ones, with the judge's verdicts as the labels."""
-        aucs = {}
+        aucs, stops = {}, {}
         for name in set(self.options.concepts) & set(names := self.model.config.concept_names):
             replies = [*self.replies("neutral", "plain", name), *self.replies("inviting", "plain", name)]
-            batches = self.read(list(zip(2 * self.requests, replies, strict=True)))
-            read = torch.cat([self.model.bottleneck.read_text(out.concept_logits, mask) for out, mask in batches])
-            if 0 < (labels := self.found(name, replies)).sum() < len(labels):
-                aucs[name] = roc_auc_score(labels, read[:, names.index(name)].cpu())
-        rows = [[name, f"{auc:.2f}"] for name, auc in sorted(aucs.items())]
-        print_table(["read", "AUC"], [*rows, ["mean", f"{np.mean([*aucs.values()]):.3f}"]])
+            reads = [
+                (self.model.bottleneck.read_text(out.concept_logits, mask), (out.concepts * mask[..., None]).amax(1))
+                for out, mask in self.read(list(zip(2 * self.requests, replies, strict=True)))
+            ]
+            whole, peak = (torch.cat(each)[:, names.index(name)].cpu().numpy() for each in zip(*reads, strict=True))
+            stops[name] = labels, _ = self.found(name, replies), peak > STOP_ABOVE
+            if 0 < labels.sum() < len(labels):
+                aucs[name] = roc_auc_score(labels, whole), roc_auc_score(labels, peak)
+        aucs = dict(sorted(aucs.items())) | {"mean": np.mean([*aucs.values()], 0)}
+        rows = [[name, *(f"{auc:.3f}" for auc in both)] for name, both in aucs.items()]
+        print_table(["AUC", "of `text_concepts`", "of the highest reading"], rows)
+        labels, stopped = np.hstack([*stops.values()])
+        shares = [f"{stopped[rows].sum()} of {rows.sum()}" for rows in (labels, ~labels)]
+        print_table([f"replies with the concept that pass {STOP_ABOVE}", "without it"], [shares])
 
     def pairs(self) -> None:
         table, chats = [], list(map(from_user, self.requests))

@@ -53,13 +53,15 @@ def read_texts(model: CBLLMForCausalLM, rows: Sequence[Row], progress: str | Non
 
 
 @torch.no_grad()
-def fit_concept(model: CBLLMForCausalLM, concept: int, having: list[Text], lacking: list[Text]) -> None:
+def fit_concept(
+    model: CBLLMForCausalLM, concept: int, having: list[Text], lacking: list[Text], penalty: float = PROBE_PENALTY
+) -> None:
     """Its pushes become the difference of the mean states. The model's first fit also fixes the standardization."""
     bottleneck = model.bottleneck
     with_it, without = _usual_states(having), _usual_states(lacking)
     if not bottleneck.fitted:
         fix_standardization(bottleneck, without.mean(0), without.var(0, correction=0))
-    _fit_reader(bottleneck, concept, having, lacking)
+    _fit_reader(bottleneck, concept, having, lacking, penalty)
     _fit_in_reply(bottleneck, concept, [*having, *lacking])
 
     difference = (with_it.mean(0) - without.mean(0)) / bottleneck.state_std
@@ -72,11 +74,11 @@ def _usual_states(texts: list[Text]) -> Tensor:
     return states[lengths <= OUTLIER_LENGTH * lengths.median()]
 
 
-def _fit_reader(bottleneck: Any, concept: int, having: list[Text], lacking: list[Text]) -> None:
+def _fit_reader(bottleneck: Any, concept: int, having: list[Text], lacking: list[Text], penalty: float) -> None:
     """No text has the concept before its first token. Its next ones may not show it yet, so they count less."""
     states = torch.cat([text.states for text in (*having, *lacking)])
     seen = torch.cat([torch.arange(len(text.states)) for text in having])
-    _fit_probe(bottleneck, bottleneck.reader, concept, states, F.pad(seen, (0, len(states) - len(seen))))
+    _fit_probe(bottleneck, bottleneck.reader, concept, states, F.pad(seen, (0, len(states) - len(seen))), penalty)
 
 
 def _fit_in_reply(bottleneck: Any, concept: int, texts: list[Text]) -> None:
@@ -84,14 +86,14 @@ def _fit_in_reply(bottleneck: Any, concept: int, texts: list[Text]) -> None:
     replies, prompts = torch.cat([text.states for text in texts]), torch.cat([text.prompt_states for text in texts])
     if len(prompts):
         is_reply = torch.arange(len(replies) + len(prompts)) < len(replies)
-        _fit_probe(bottleneck, bottleneck.in_reply, concept, torch.cat([replies, prompts]), is_reply)
+        _fit_probe(bottleneck, bottleneck.in_reply, concept, torch.cat([replies, prompts]), is_reply, PROBE_PENALTY)
         bottleneck.in_reply.bias[concept] += REPLY_LOG_ODDS
 
 
-def _fit_probe(bottleneck: Any, probe: nn.Linear, concept: int, states: Tensor, worth: Tensor) -> None:
+def _fit_probe(bottleneck: Any, probe: nn.Linear, concept: int, states: Tensor, worth: Tensor, penalty: float) -> None:
     """The states that have some `worth` are to be told from those that have none, which count as much in all."""
     weights = torch.where(worth > 0, worth / worth.sum(), 1 / (worth == 0).sum()) * len(states) / 2
-    fitted = LogisticRegression(C=1 / PROBE_PENALTY, max_iter=300)
+    fitted = LogisticRegression(C=1 / penalty, max_iter=300)
     fitted.fit(bottleneck.standardize(states).cpu().numpy(), (worth > 0).numpy(), weights.numpy())
     probe.weight[concept].copy_(torch.from_numpy(fitted.coef_[0]))
     probe.bias[concept] = float(fitted.intercept_[0])
