@@ -21,7 +21,7 @@ def steerable(family="llama", **kwargs):
         model.bottleneck.up.weight.mul_(0.3)
         model.bottleneck.up.bias.zero_()
     if hasattr(model.bottleneck, "push_bias"):
-        model.bottleneck.push_bias.mul_(5)
+        model.bottleneck.push_bias.mul_(15 if family == "gemma2" else 5)  # Gemma scales its states up
     return model
 
 
