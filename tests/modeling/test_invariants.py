@@ -56,7 +56,9 @@ def test_saving_changes_nothing(build, seed, removed):
     batch = (vision if build is vision.classifier else tiny).batch(model)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        assert_close(AutoModel.from_pretrained(folder)(**batch).logits, model(**batch).logits, atol=1e-6, rtol=1e-6)
+        loaded = AutoModel.from_pretrained(folder)
+        assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+        assert_close(loaded(**batch).logits, model(**batch).logits)
 
 
 def test_threads_that_share_a_model_each_get_their_serial_result():
