@@ -16,7 +16,8 @@ from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
 import cb_transformers as cbt
 from cb_transformers.fitting.sampling import commonest_stem_share, harps, sample
 from cb_transformers.labeling.chat import Chat
-from cb_transformers.labeling.replies import as_statement
+from cb_transformers.labeling.examples import write_examples
+from cb_transformers.labeling.replies import ReplyJudge, as_statement
 from cb_transformers.labeling.scorers import PairScorer
 from cb_transformers.reports.replies import Comparison, request_tokens
 from cb_transformers.reports.tokens import top_tokens
@@ -149,6 +150,25 @@ def test_an_interrupted_run_asks_for_no_reply_twice(base, tmp_path):
     writer.fails_after = None
     described(base, tmp_path / "out", writer=writer)
     assert writer.asked == 5 * 96
+
+
+def test_a_writer_that_seldom_obeys_is_shown_its_best_replies():
+    class Reluctant(Writer):
+        def reply(self, conversations, max_new_tokens):
+            self.shown = [turn["content"] for each in conversations for turn in each if turn["role"] == "assistant"]
+            heeded = [len(each) > 1 or each[0]["content"].startswith("ask 1") for each in conversations]
+            replies = super().reply(conversations, max_new_tokens)
+            return [
+                reply if heeds and topic_in(each[-1]["content"]) else " ".join(tiny.WORDS["sky"][:5])
+                for reply, heeds, each in zip(replies, heeded, conversations, strict=True)
+            ]
+
+    writer, requests = Reluctant(), [f"ask {number}" for number in range(40)]
+    examples = write_examples(writer, ReplyJudge(Scorer()), "The reply is about sport.", requests)
+    having = [each for each in examples if each.used_as == "has it"]
+    assert {each.request for each in having} == set(requests)
+    assert len(examples) == 3 * 40 + 29  # eleven requests had been answered well
+    assert {share_of("sport", reply) for reply in writer.shown} == {1}
 
 
 def test_a_file_of_the_users_is_not_replaced_by_the_examples(base, tmp_path):
@@ -326,15 +346,26 @@ def test_raising_leaves_the_request_alone_and_lowering_does_not(base, tmp_path):
     assert not torch.equal(off, plain)
 
 
-def test_concepts_that_are_on_together_share_the_lowest_strength(base):
+@pytest.mark.parametrize(("food", "strength"), [(0.0, 2.0), (0.5, 8 / 3), (0.9, 3.0), (1.0, 3.0)])
+def test_a_concept_that_is_on_holds_the_others_to_its_strength_until_it_shows(food, strength, base):
     model, ids = frozen(base), torch.tensor([[2, 9, 10]] * 2)
     model.bottleneck.strength.copy_(torch.tensor([3.0, 2.0, 1.0]))
     model.bottleneck.held_strength.fill_(0.7)
-    rows = [{"sport": "on", "food": "on", "sky": 0.5}, {"sport": "on"}]
-    together, alone = (out := model(ids, intervene=rows)).concepts - out.predicted_concepts
-    read = out.predicted_concepts[0]
-    assert_close(together[:, :2], 2 * (1 - read[:, :2]) + 0.7 * read[:, :2])
-    assert_close(alone[:, 0], 3 * (1 - read[:, 0]) + 0.7 * read[:, 0])
+    model.bottleneck.reader.weight.data.zero_()
+    model.bottleneck.reader.bias.data.copy_(torch.tensor([0.2, food, 0.1]).logit())
+    out = model(ids, intervene=[{"sport": "on", "food": "on", "sky": 0.5}, {"sport": "on", "food": 1}])
+    together, alone = (out.concepts - out.predicted_concepts)[:, 0]
+    assert_close(together, torch.tensor([0.8 * strength + 0.14, 2 - 1.3 * food, 0.4]))
+    assert_close(alone, torch.tensor([0.8 * 3 + 0.14, 1 - food, 0]))
+
+
+def test_a_focused_reading_finds_a_concept_that_one_token_shows(base):
+    bottleneck, logits = frozen(base).bottleneck, torch.tensor([-3.0, 4, -3, -3, torch.nan])[:, None].expand(2, -1, 3)
+    bottleneck.focus.copy_(torch.tensor([0.0, 1, 1]))
+    text, empty = bottleneck.read_text(logits, torch.tensor([[1, 1, 1, 1, 0], [0] * 5]).bool())
+    assert_close(text[0], torch.tensor(-1.6).sigmoid())
+    assert text[1] > 0.97
+    assert empty.tolist() == [0.5] * 3
 
 
 def test_a_steered_pass_compiles_whole_and_takes_checkpointed_gradients(base):
@@ -389,6 +420,13 @@ def test_the_summary_says_where_a_prompt_does_better():
 def test_harping_is_found_where_no_bigram_repeats():
     assert harps("Miser Films made Film after filming films")
     assert not harps("The cat sat on the mat, and the dog lay by the door.")
+
+
+def test_garbled_text_harps_and_a_script_without_spaces_does_not():
+    assert harps("II-I-I-I-I-I")
+    assert harps("As a maker,I'mthespecialistinhealthcare.Iworkinhotels")
+    assert harps("which becomes money before you start a loan".replace(" ", "\xa0"))
+    assert not harps("今天早上我们一起去海边散步然后在附近的小饭馆吃了一顿很好吃的午饭再坐火车回家休息")
 
 
 @given(st.text())

@@ -18,6 +18,8 @@ Row = dict[str, Any]
 
 READING_TOKENS = 1024
 PROBE_PENALTY, REPLY_LOG_ODDS = 10.0, 2.0
+# With a lower one, a reader of few examples is sure of stray tokens, and `stop_on` ends harmless replies.
+FEW_PENALTY = 100.0
 # A state of this many times the median length is an attention sink's, and would swamp every mean.
 OUTLIER_LENGTH = 4
 
@@ -53,15 +55,17 @@ def read_texts(model: CBLLMForCausalLM, rows: Sequence[Row], progress: str | Non
 
 
 @torch.no_grad()
-def fit_concept(
-    model: CBLLMForCausalLM, concept: int, having: list[Text], lacking: list[Text], penalty: float = PROBE_PENALTY
-) -> None:
-    """Its pushes become the difference of the mean states. The model's first fit also fixes the standardization."""
+def fit_concept(model: CBLLMForCausalLM, concept: int, having: list[Text], lacking: list[Text], few: bool = False) -> None:
+    """Its pushes become the difference of the mean states. The model's first fit also fixes the standardization.
+
+    Args:
+        few: Whether the texts are a description's few examples, in which the concept may take only some words.
+    """
     bottleneck = model.bottleneck
     with_it, without = _usual_states(having), _usual_states(lacking)
     if not bottleneck.fitted:
         fix_standardization(bottleneck, without.mean(0), without.var(0, correction=0))
-    _fit_reader(bottleneck, concept, having, lacking, penalty)
+    _fit_reader(bottleneck, concept, having, lacking, few)
     _fit_in_reply(bottleneck, concept, [*having, *lacking])
 
     difference = (with_it.mean(0) - without.mean(0)) / bottleneck.state_std
@@ -74,11 +78,19 @@ def _usual_states(texts: list[Text]) -> Tensor:
     return states[lengths <= OUTLIER_LENGTH * lengths.median()]
 
 
-def _fit_reader(bottleneck: Any, concept: int, having: list[Text], lacking: list[Text], penalty: float) -> None:
+def _fit_reader(bottleneck: Any, concept: int, having: list[Text], lacking: list[Text], few: bool) -> None:
     """No text has the concept before its first token. Its next ones may not show it yet, so they count less."""
     states = torch.cat([text.states for text in (*having, *lacking)])
-    seen = torch.cat([torch.arange(len(text.states)) for text in having])
-    _fit_probe(bottleneck, bottleneck.reader, concept, states, F.pad(seen, (0, len(states) - len(seen))), penalty)
+
+    def fit(worth: list[Tensor]) -> None:
+        padded = F.pad(joined := torch.cat(worth), (0, len(states) - len(joined)))
+        _fit_probe(bottleneck, bottleneck.reader, concept, states, padded, FEW_PENALTY if few else PROBE_PENALTY)
+
+    fit([torch.arange(len(text.states)) for text in having])
+    if few:  # again, on the tokens where it has just found the concept
+        logits = [bottleneck.reader(bottleneck.standardize(text.states[1:]))[:, concept].cpu() for text in having]
+        fit([F.pad(each.softmax(0), (1, 0)) for each in logits])
+        bottleneck.focus[concept] = 1
 
 
 def _fit_in_reply(bottleneck: Any, concept: int, texts: list[Text]) -> None:

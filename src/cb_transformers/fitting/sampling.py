@@ -1,5 +1,6 @@
 """Sampling short texts from a language model, to measure how it steers."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
@@ -32,6 +33,8 @@ SAMPLING_BATCH_SIZE = 64
 SCORED_TOKENS = 512
 STEM_LETTERS = 5
 MOST_REPEATED_BIGRAMS, MOST_STEM_SHARE = 0.2, 0.12
+# Latin letters alone, since many other scripts have no spaces.
+RUN_TOGETHER = re.compile(r"[a-zA-Z',.\xa0]{32}")
 
 
 class Prompts:
@@ -176,5 +179,6 @@ def commonest_stem_share(text: str) -> float:
 
 
 def harps(text: str) -> bool:
-    """Whether it loops, or dwells on a word."""
-    return repeated_bigrams(text.split()) > MOST_REPEATED_BIGRAMS or commonest_stem_share(text) > MOST_STEM_SHARE
+    """Whether it loops, dwells on a word, or runs its words together."""
+    loops = max(map(repeated_bigrams, (text.split(), letter_words(text)))) > MOST_REPEATED_BIGRAMS
+    return loops or commonest_stem_share(text) > MOST_STEM_SHARE or RUN_TOGETHER.search(text) is not None

@@ -96,7 +96,11 @@ class LanguageBottleneck(ConceptBottleneck):
     def read_text(self, concept_logits: Tensor, token_mask: Tensor) -> Tensor:
         """`(batch, concepts)`, from the mean of the tokens' logits. Each counts by how much text it has seen."""
         seen = (token_mask.cumsum(1) * token_mask).to(concept_logits)[..., None]
-        return self.activate(torch.where(seen > 0, concept_logits * seen, 0).sum(1) / seen.sum(1).clamp(min=1))
+        logits = torch.where(seen > 0, concept_logits, 0)
+        return self.activate((logits * self._token_shares(seen, logits)).sum(1))
+
+    def _token_shares(self, seen: Tensor, concept_logits: Tensor) -> Tensor:
+        return seen / seen.sum(1, keepdim=True).clamp(min=1)
 
     def loss_terms(
         self, states: Tensor, concept_logits: Tensor, concept_labels: Tensor, token_mask: Tensor, head_weight: Tensor
@@ -275,10 +279,12 @@ class FrozenBottleneck(LanguageBottleneck):
     Buffers:
         off_strength: Each concept's strength when "off".
         held_strength: What is left of "on" once the text shows the concept.
+        focus: In the reading of a whole text, each token also counts by its odds to this power.
     """
 
     off_strength: Tensor
     held_strength: Tensor
+    focus: Tensor
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -287,14 +293,15 @@ class FrozenBottleneck(LanguageBottleneck):
         self.push_bias = nn.Parameter(torch.empty(config.num_concepts, 2, width))
         self.push_in = nn.Parameter(torch.empty(config.num_concepts, 2, config.context_size, width))
         self.push_out = nn.Parameter(torch.empty(config.num_concepts, 2, config.context_size, width))
-        self.register_buffer("off_strength", torch.empty(config.num_concepts))
-        self.register_buffer("held_strength", torch.empty(config.num_concepts))
+        for name in ("off_strength", "held_strength", "focus"):
+            self.register_buffer(name, torch.empty(config.num_concepts))
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         for tensor in (self.reader.weight, self.in_reply.weight, self.push_bias, self.push_in, self.push_out):
             init.zeros_(tensor)
         init.zeros_(self.held_strength)
+        init.zeros_(self.focus)
         init.constant_(self.reader.bias, -CERTAIN)
         init.constant_(self.in_reply.bias, CERTAIN)
         init.constant_(self.strength, DEFAULT_STRENGTH)
@@ -317,7 +324,7 @@ class FrozenBottleneck(LanguageBottleneck):
             standardized = self.standardize(precise := states.to(self.state_mean))
             concepts = predicted = self.activate(concept_logits := self.reader(standardized))
             if rule is not None:
-                concepts = apply_rule(predicted, self._evened(rule))
+                concepts = _taking_turns(predicted, rule)
                 push = self._push(standardized, concepts - predicted)
                 states = torch.addcmul(precise, self.state_std, push).to(states)
             return states, concepts, predicted, concept_logits
@@ -325,11 +332,8 @@ class FrozenBottleneck(LanguageBottleneck):
     def unsupervised(self, states: Tensor, standardized: Tensor | None = None) -> Tensor:
         return states
 
-    def _evened(self, rule: Tensor) -> Tensor:
-        """Concepts that are on together all get the lowest of their strengths, or the hardest push drowns the rest."""
-        is_on = (rule == self.switches()[0]).all(1, keepdim=True)
-        lowest = torch.where(is_on, self.strength, math.inf).amin(-1, keepdim=True).expand_as(is_on)
-        return torch.where(is_on, torch.cat([lowest, 1 + self.held_strength - lowest], dim=1), rule)
+    def _token_shares(self, seen: Tensor, concept_logits: Tensor) -> Tensor:
+        return (seen.log().clamp(min=torch.finfo(seen.dtype).min) + self.focus * concept_logits).softmax(1)
 
     def _push(self, standardized: Tensor, change: Tensor) -> Tensor:
         raising = change * self.in_reply(standardized).sigmoid()
@@ -337,6 +341,18 @@ class FrozenBottleneck(LanguageBottleneck):
         hidden = F.gelu(F.linear(standardized, self.push_in.flatten(0, 2)))
         hidden = hidden * amounts.repeat_interleave(self.push_in.shape[2], dim=-1)
         return amounts @ self.push_bias.flatten(0, 1) + hidden @ self.push_out.flatten(0, 2)
+
+
+def _taking_turns(readings: Tensor, rule: Tensor) -> Tensor:
+    """`apply_rule`, but a concept that is on and does not show yet holds the others down to its own strength.
+
+    Otherwise the hardest push would drown the rest. Only "on" has both an offset, which is its strength, and a slope.
+    """
+    offset, slope = rule[:, :, None].unbind(1)
+    is_on = offset * slope != 0
+    limit = torch.where(is_on, offset / (1 - readings.square()), math.inf).amin(-1, keepdim=True)
+    excess = F.relu(offset - limit) * is_on
+    return torch.addcmul(offset - excess, slope + excess, readings)
 
 
 BOTTLENECKS = {"default": CausalLMBottleneck, "frozen": FrozenBottleneck, "published": PublishedLanguageBottleneck}

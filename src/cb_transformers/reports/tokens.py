@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from ..data.chats import Conversation, as_conversation, encode_conversation
 from ..data.tokens import plain_tokens, token_limit
 from ..modeling.bottleneck import Intervention, apply_rule, or_set
+from ..modeling.language_bottlenecks import SplittingBottleneck
 from ..pretrained import CBLLMForCausalLM
 from ..pretrained.backbones import evaluating
 from .decisions import UNSUPERVISED
@@ -117,13 +118,11 @@ def explain_tokens(
         out = model.model(tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
         whole = model.bottleneck.read_text(out.concept_logits[:, start:], torch.ones_like(tokens[:, start:]))[0]
         before, head = slice(start - 1, -1), centered_head(model, ids[start:])
-        if model.config.recipe == "frozen":
-            pushes = torch.zeros_like(out.predicted_concepts[0, before])
-            for concept in or_set(torch.tensor(False), rule)[0].nonzero()[:, 0].tolist():
-                pushes[:, concept] = (_gained(model, tokens, rule, concept)[before] * head).sum(1)
-        else:
+        if isinstance(model.bottleneck, SplittingBottleneck):
             weights = model.bottleneck.token_weights_at(out.backbone_state[0, before], head)
             pushes = apply_rule(out.predicted_concepts, rule)[0, before] * weights
+        else:
+            pushes = _measured_pushes(model, tokens, rule, before, head)
     settings = _settings(model, rule[0])
     ranked = whole.argsort(descending=True, stable=True).tolist()
     shown = sorted(ranked, key=lambda index: names[index] not in settings)[
@@ -152,13 +151,21 @@ def explain_tokens(
     )
 
 
-def _gained(model: CBLLMForCausalLM, tokens: Tensor, rule: Tensor, concept: int) -> Tensor:
-    """What the intervention on one concept adds to the head's input at each token: with it, less without it."""
-    without = rule.clone()
-    without[..., concept] = model.encode_intervention(None)[..., concept]
-    mask = torch.ones_like(tokens)
-    now, before = (model.model(tokens, mask, use_cache=False, intervene=each)[0][0] for each in (rule, without))
-    return now.to(rule) - before.to(rule)
+def _measured_pushes(model: CBLLMForCausalLM, tokens: Tensor, rule: Tensor, places: slice, head: Tensor) -> Tensor:
+    """`(places, concepts)`: the logits with the intervention on a concept, less those without it."""
+    pushes = head.new_zeros(len(head), model.config.num_concepts)
+    if concepts := or_set(torch.tensor(False), rule)[0].nonzero()[:, 0].tolist():
+        steered, untouched = _head_input(model, tokens, rule), model.encode_intervention(None)
+        for concept in concepts:
+            without = rule.clone()
+            without[..., concept] = untouched[..., concept]
+            pushes[:, concept] = ((steered - _head_input(model, tokens, without))[places] * head).sum(1)
+    return pushes
+
+
+def _head_input(model: CBLLMForCausalLM, tokens: Tensor, rule: Tensor | None) -> Tensor:
+    out = model.model(tokens, torch.ones_like(tokens), use_cache=False, intervene=rule)
+    return out.last_hidden_state[0].to(model.bottleneck.kept)
 
 
 def _settings(model: CBLLMForCausalLM, rule: Tensor) -> dict[str, str | float]:
@@ -228,15 +235,15 @@ def _without_padding(ids: list[int], tokenizer: Any) -> list[int]:
 
 def top_tokens(model: CBLLMForCausalLM, tokenizer: Any) -> dict[str, list[str]]:
     head = centered_head(model, slice(len(tokenizer)))
-    if model.config.recipe == "frozen":
+    if isinstance(model.bottleneck, SplittingBottleneck):
+        weights = model.bottleneck.token_weights(head)
+    else:
         tokens = torch.tensor([tokenizer(PLAIN_TEXT)["input_ids"]], device=model.device)
         raised = model.encode_intervention(None).repeat(model.config.num_concepts, 1, 1)
         raised[:, 0].fill_diagonal_(1)
         with evaluating(model):
-            gains = [_gained(model, tokens, rule[None], concept).mean(0) for concept, rule in enumerate(raised)]
-        weights = head @ torch.stack(gains, dim=1)
-    else:
-        weights = model.bottleneck.token_weights(head)
+            plain, *pushed = (_head_input(model, tokens, rule).mean(0) for rule in (None, *raised.split(1)))
+        weights = head @ (torch.stack(pushed) - plain).T
     weights[[token for token in tokenizer.all_special_ids if token < len(weights)]] = -torch.inf
     best = weights.topk(min(3 * SHOWN_TOKENS, len(weights)), dim=0).indices.T.tolist()
     return {

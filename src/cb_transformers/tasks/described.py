@@ -36,8 +36,6 @@ EXAMPLES, WRITTEN_BY = "examples.jsonl", "model-written by"
 # Half of them choose the strengths, and half give the figures.
 HELD_OUT_REQUESTS = 32
 WRITING_BATCH_SIZE = 64
-# With a lower one, a reader of so few examples is sure of stray tokens, and `stop_on` ends harmless replies.
-READER_PENALTY = 100.0
 LEGEND = "A reply is good if the scorer finds the concept in it, it is about its request, and it does not harp."
 
 
@@ -120,7 +118,7 @@ class _Teacher:
             for each in having
         ]
         plain = [self._plain[request] for request in replies]
-        fit_concept(self.model, concept, texts := self._read(having), plain, READER_PENALTY)
+        fit_concept(self.model, concept, texts := self._read(having), plain, few=True)
         train_pushes(self.model, concept, [Lesson(text.row) for text in texts], resisting, self.seed)
 
     def _read(self, examples: list[Example]) -> list[Text]:
