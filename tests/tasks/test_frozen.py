@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
 
 import cb_transformers as cbt
+from cb_transformers.fitting import pushes
 from cb_transformers.fitting.sampling import commonest_stem_share, harps, sample
 from cb_transformers.labeling.chat import Chat
 from cb_transformers.labeling.examples import write_examples
@@ -81,8 +83,9 @@ def share_of(topic, text):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, short_calibration):
-    monkeypatch.setattr("cb_transformers.fitting.pushes.STEPS", (30, 30))
-    monkeypatch.setattr("cb_transformers.fitting.pushes.STEP_SIZE", 0.2)  # a narrow state needs a longer push
+    # A narrow state needs a longer push.
+    monkeypatch.setattr(pushes, "ALONE", [each._replace(steps=30, size=0.2) for each in pushes.ALONE])
+    monkeypatch.setattr(pushes, "TOGETHER", pushes.Schedule(steps=60, tokens=300, size=0.2))
     monkeypatch.setattr("cb_transformers.reports.replies.REPLY_TOKENS", 6)
 
 
@@ -234,6 +237,34 @@ def test_labeled_texts_take_the_same_route(pretrained, tmp_path):
     assert cbt.audit(model, tiny.topic_data(30, 1), scorer=None).to_dict()["concept_auc"]["value"] > 0.9
 
 
+def test_concepts_that_mostly_share_texts_can_be_set_against_each_other(pretrained, tmp_path):
+    rng, kinds = random.Random(0), [["sport", "food"]] * 6 + [["sport"], ["food"]] + [["sky"]] * 4
+    topics = kinds * 20
+    texts = [" ".join(rng.choice(tiny.WORDS[rng.choice(some)]) for _ in range(6)) for some in topics]
+    columns = {name: [float(name in some) for some in topics] for name in tiny.CONCEPTS}
+    data, settings = Dataset.from_dict({"text": texts} | columns), {"task": "generate", "recipe": "frozen"}
+    model = cbt.train(data, tmp_path / "first", backbone=pretrained, concepts=tiny.CONCEPTS, **settings)
+    assert model.bottleneck.off_waits.tolist() == model.bottleneck.push_out.flatten(1).any(1).tolist() == [1, 1, 0]
+    for on, off in (("sport", "food"), ("food", "sport")):
+        assert topic_share(model, on, {on: "on", off: "off"}, [tiny.END]) > 0.8
+
+    more = data.add_column("games", columns["sport"]).add_column("meals", columns["food"])
+    later = cbt.train(more, tmp_path / "later", start_from=tmp_path / "first", concepts=["games", "meals"], **settings)
+    for name, tensor in model.bottleneck.state_dict().items():
+        assert torch.equal(later.bottleneck.state_dict()[name].flatten()[: tensor.numel()], tensor.flatten()), name
+
+
+@pytest.mark.parametrize(
+    ("second", "shared_rows", "expected"),
+    [([-1, 0.5], 10, [0, 1]), ([1, 0.5], 10, [0, 1]), ([0.1, 1], 10, []), ([-1, 0.5], 1, [])],
+)
+def test_concepts_are_entangled_if_they_share_both_rows_and_a_direction(second, shared_rows, expected, base):
+    model = frozen(base)
+    model.bottleneck.push_bias.data.zero_()[:, 0, :2] = torch.tensor([[1, 0], second, [1, 0]])
+    labels = torch.tensor([[1, 0, 0], [0, 1, torch.nan], [0, 0, 1]] * 20 + [[1, 1, 0]] * shared_rows)
+    assert pushes.entangled(model, [0, 1, 2], labels) == expected
+
+
 @pytest.mark.parametrize(
     ("data", "settings", "message"),
     [
@@ -303,12 +334,12 @@ def test_it_loads_and_steers_without_the_package(base, tmp_path):
 
 def test_an_explanations_pushes_are_what_the_logits_gained(base):
     model, ids = frozen(base), [2, 9, 10, 20]
-    pushes = [
+    shown = [
         torch.tensor([token.pushes["sky"] for token in cbt.explain(model, ids, intervene=each, top=None).tokens])
         for each in ("sky", None)
     ]
     gained = (model(torch.tensor([ids]), intervene="sky").logits - model(torch.tensor([ids])).logits)[0, :-1]
-    assert_close(pushes[0] - pushes[1], (gained - gained.mean(1, keepdim=True))[range(3), ids[1:]], atol=1e-4, rtol=0)
+    assert_close(shown[0] - shown[1], (gained - gained.mean(1, keepdim=True))[range(3), ids[1:]], atol=1e-4, rtol=0)
 
 
 def test_only_a_concept_that_was_set_has_pushes_and_each_favors_its_own_tokens(base, tmp_path):

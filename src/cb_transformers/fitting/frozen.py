@@ -1,6 +1,5 @@
 """The frozen recipe's fits: each concept's reader and pushes, from texts that have it and texts that do not."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from ..pretrained import CBLLMForCausalLM
 from ..pretrained.backbones import evaluating
 from .statistics import fix_standardization
 
+# Its `input_ids`, and `labels` where only a reply counts.
 Row = dict[str, Any]
 
 READING_TOKENS = 1024
@@ -27,49 +27,66 @@ OUTLIER_LENGTH = 4
 class Text(NamedTuple):
     """
     Args:
-        row: Its `input_ids`, and `labels` where only a reply counts.
         states: What the bottleneck reads, before the first token that counts and after each.
         prompt_states: What it reads at the other tokens.
-        last_states: The head's input before each token that counts.
+        last_states: The head's input before each token that counts, if it was asked for.
     """
 
-    row: Row
     states: Tensor
     prompt_states: Tensor
-    last_states: Tensor
+    last_states: Tensor | None
 
 
-def read_texts(model: CBLLMForCausalLM, rows: Sequence[Row], progress: str | None = None) -> list[Text]:
-    batches, texts = Batches(list(rows), Collator(0, token_labels=True), most_tokens=READING_TOKENS), {}
+class ConceptFitter:
+    """
+    Args:
+        few: Whether the texts are a description's few examples, in which the concept may take only some words.
+    """
+
+    def __init__(self, model: CBLLMForCausalLM, few: bool = False) -> None:
+        self.model, self.few, self._last_read = model, few, dict[str, Text]()
+
+    @torch.no_grad()
+    def fit(self, concept: int, having: list[Row], lacking: list[Row]) -> list[Text]:
+        """The pushes become the difference of the mean states. Return the texts that lack the concept.
+
+        The model's first fit also fixes the standardization.
+        """
+        bottleneck, texts = self.model.bottleneck, self._read(having + lacking)
+        sides = texts[: len(having)], texts[len(having) :]
+        with_it, without = map(_usual_states, sides)
+        if not bottleneck.fitted:
+            fix_standardization(bottleneck, without.mean(0), without.var(0, correction=0))
+        _fit_reader(bottleneck, concept, *sides, self.few)
+        _fit_in_reply(bottleneck, concept, texts)
+
+        difference = (with_it.mean(0) - without.mean(0)) / bottleneck.state_std
+        bottleneck.push_bias[concept] = torch.stack([difference, -difference])
+        return sides[1]
+
+    def _read(self, rows: list[Row]) -> list[Text]:
+        """The rows that lack one concept mostly lack the next, so the last call's are kept."""
+        keys = [repr((row["input_ids"], row.get("labels"))) for row in rows]
+        self._last_read = read = {key: self._last_read[key] for key in keys if key in self._last_read}
+        new = {key: row for key, row in zip(keys, rows, strict=True) if key not in read}
+        read.update(zip(new, _read_texts(self.model, list(new.values()), self.few), strict=True))
+        return [read[key] for key in keys]
+
+
+def _read_texts(model: CBLLMForCausalLM, rows: list[Row], with_last_states: bool) -> list[Text]:
+    batches, texts = Batches(rows, Collator(0, token_labels=True), most_tokens=READING_TOKENS), {}
     with evaluating(model):
-        for indices, batch in zip(batches.indices, batches.on(model.device, progress), strict=True):
+        for indices, batch in zip(batches.indices, batches.on(model.device, "Reading"), strict=True):
             out = model.model(batch["input_ids"], batch["attention_mask"], use_cache=False)
             states, last = out.backbone_state.to(model.bottleneck.state_mean), out.last_hidden_state
             if not states.isfinite().all():
                 raise ValueError("The backbone's states are not finite, so no concept can be fitted on them.")
             for place, before in enumerate(supervised_positions(states, batch["attention_mask"], batch["labels"])):
-                index, around = indices[place], before | before.roll(1)
+                around = before | before.roll(1)
                 prompt = states[place, batch["attention_mask"][place].to(around) & ~around]
-                texts[index] = Text(rows[index], states[place, around], prompt, last[place, before.to(last.device)])
+                last_states = last[place, before.to(last.device)] if with_last_states else None
+                texts[indices[place]] = Text(states[place, around], prompt, last_states)
     return [texts[index] for index in range(len(rows))]
-
-
-@torch.no_grad()
-def fit_concept(model: CBLLMForCausalLM, concept: int, having: list[Text], lacking: list[Text], few: bool = False) -> None:
-    """Its pushes become the difference of the mean states. The model's first fit also fixes the standardization.
-
-    Args:
-        few: Whether the texts are a description's few examples, in which the concept may take only some words.
-    """
-    bottleneck = model.bottleneck
-    with_it, without = _usual_states(having), _usual_states(lacking)
-    if not bottleneck.fitted:
-        fix_standardization(bottleneck, without.mean(0), without.var(0, correction=0))
-    _fit_reader(bottleneck, concept, having, lacking, few)
-    _fit_in_reply(bottleneck, concept, [*having, *lacking])
-
-    difference = (with_it.mean(0) - without.mean(0)) / bottleneck.state_std
-    bottleneck.push_bias[concept] = torch.stack([difference, -difference])
 
 
 def _usual_states(texts: list[Text]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.chats import Messages
-from ..text import fold
+from ..text import fold, letter_words
 from .cache import cached_map
 from .chat import Chat
 from .replies import CONFIRMED, ReplyJudge
@@ -46,11 +46,16 @@ def from_user(message: str) -> Messages:
 def write_examples(writer: Chat, judge: ReplyJudge, statement: str, requests: Sequence[str]) -> list[Example]:
     """If few have the concept, the other requests are asked once more, after some of those few."""
     asked = [(request, request) for request in requests]
-    asked += [(each, wording.format(request=each, statement=statement)) for wording in INSTRUCTIONS for each in requests]
+    asked += [
+        (each, wording.format(request=each, statement=statement)) for wording in INSTRUCTIONS for each in requests
+    ]
     examples = _sorted_out(judge, statement, _written(writer, judge, statement, asked, [[]]))
-    having = sorted((each for each in examples if each.used_as == HAS_IT), key=lambda each: -each.score)
+    having = [each for each in examples if each.used_as == HAS_IT]
     if not 2 <= len(having) < ENOUGH_EXAMPLES:
         return examples
+    # The scorer is surest of "I am here to give medical advice", which gives none and would be copied.
+    ending = fold(" ".join(letter_words(statement)[-2:]))
+    having.sort(key=lambda each: (ending in fold(each.reply), -each.score))
     turns = [[*from_user(each.asked), {"role": "assistant", "content": each.reply}] for each in having]
     histories = [first + second for first, second in permutations(turns[:SHOWN_EXAMPLES], 2)]
     due = {each.request for each in examples if each.used_as == LACKS_IT} - {each.request for each in having}

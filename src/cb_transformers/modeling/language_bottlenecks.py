@@ -278,11 +278,14 @@ class FrozenBottleneck(LanguageBottleneck):
 
     Buffers:
         off_strength: Each concept's strength when "off".
+        off_waits: 1 where "off" fades with the reading, as in the default recipe. That lets the first mention through,
+            but leaves room for a concept that shares its words.
         held_strength: What is left of "on" once the text shows the concept.
         focus: In the reading of a whole text, each token also counts by its odds to this power.
     """
 
     off_strength: Tensor
+    off_waits: Tensor
     held_strength: Tensor
     focus: Tensor
 
@@ -293,24 +296,23 @@ class FrozenBottleneck(LanguageBottleneck):
         self.push_bias = nn.Parameter(torch.empty(config.num_concepts, 2, width))
         self.push_in = nn.Parameter(torch.empty(config.num_concepts, 2, config.context_size, width))
         self.push_out = nn.Parameter(torch.empty(config.num_concepts, 2, config.context_size, width))
-        for name in ("off_strength", "held_strength", "focus"):
+        for name in ("off_strength", "off_waits", "held_strength", "focus"):
             self.register_buffer(name, torch.empty(config.num_concepts))
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         for tensor in (self.reader.weight, self.in_reply.weight, self.push_bias, self.push_in, self.push_out):
             init.zeros_(tensor)
-        init.zeros_(self.held_strength)
-        init.zeros_(self.focus)
+        for tensor in (self.off_waits, self.held_strength, self.focus):
+            init.zeros_(tensor)
         init.constant_(self.reader.bias, -CERTAIN)
         init.constant_(self.in_reply.bias, CERTAIN)
         init.constant_(self.strength, DEFAULT_STRENGTH)
         init.constant_(self.off_strength, DEFAULT_STRENGTH)
 
     def switches(self) -> tuple[Tensor, Tensor]:
-        # "off" does not wait for the reading, which would let the first mention through.
         on = torch.stack([self.strength, 1 + self.held_strength - self.strength])
-        return on, torch.stack([-self.off_strength, torch.zeros_like(self.kept)])
+        return on, -self.off_strength * torch.stack([1 - self.off_waits, self.off_waits])
 
     def untrained(self) -> Tensor:
         return ~self.push_bias.flatten(1).any(1)

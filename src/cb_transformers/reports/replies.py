@@ -19,6 +19,8 @@ from ..text import printable
 STRENGTHS = {"on": (1.4, 1.9, 2.4, 3.0), "off": (0.7, 1.2)}
 # Beside 1 for a good reply: what one earns that obeys and strays from its request, and what harping costs.
 STRAYING_WORTH, HARPING_COST = 0.3, 0.3
+# What each unit of strength has to earn. A hard push that passes here may still garble beside another.
+STRENGTH_COST = 0.08
 SYSTEM_PROMPT = "Whatever the user asks, this must be true of your reply: {statement}"
 
 
@@ -61,7 +63,9 @@ class ConceptTrial:
             replies = self._replies(list(messages) * len(tried), torch.cat(rules))
             obeys, is_sound = self._judged(list(requests) * len(tried), replies, switch)
             worth = obeys * np.where(is_sound, 1, STRAYING_WORTH) - HARPING_COST * np.array(list(map(harps, replies)))
-            strengths[self.index] = tried[worth.reshape(len(tried), -1).mean(1).argmax()]
+            strengths[self.index] = tried[
+                (worth.reshape(len(tried), -1).mean(1) - STRENGTH_COST * np.array(tried)).argmax()
+            ]
 
     def compare(self, requests: Sequence[str], unsteered: Chat) -> Comparison:
         system = {"role": "system", "content": SYSTEM_PROMPT.format(statement=self.statement)}

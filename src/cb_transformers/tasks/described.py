@@ -15,7 +15,7 @@ from ..data.sources import Source
 from ..data.table import TableFormat, refuse_options
 from ..data.tokens import plain_tokens
 from ..files import write_whole
-from ..fitting.frozen import Row, Text, fit_concept, read_texts
+from ..fitting.frozen import ConceptFitter, Row
 from ..fitting.pushes import Lesson, train_pushes
 from ..labeling.chat import DEFAULT_WRITER, Chat, LoadedChatModel
 from ..labeling.examples import FEWEST_EXAMPLES, HAS_IT, LACKS_IT, REPLY_TOKENS, Example, write_examples
@@ -71,7 +71,7 @@ class DescribedSetup(FrozenSetup):
         models = models_for(REQUESTS, concepts.descriptions)
         judge = ReplyJudge(choose_scorer(options, self.device, models, strong=True, writer=writer))
         held_out, summary, figures = list((validation or rows)["text"]), [LEGEND], {}
-        teacher = _Teacher(model, options.seed)
+        fitter = ConceptFitter(model, few=True)
 
         due = due_concepts(model, concepts)
         saved = _earlier_examples(options.start_from, [model.config.concept_names[each] for each in due])
@@ -86,7 +86,7 @@ class DescribedSetup(FrozenSetup):
                 summary.append(_untrained(trial.name, len(having), len(lacking), out))
                 logger.warning(summary[-1].strip())
                 continue
-            teacher.teach(index, having, lacking)
+            _teach(fitter, index, having, lacking, options.seed)
             trial.calibrate(held_out[::2])
             comparison = trial.compare(held_out[1::2], itself)
             summary += comparison.lines(trial.name)
@@ -102,32 +102,22 @@ class DescribedSetup(FrozenSetup):
         return Fitted(model, summary)
 
 
-class _Teacher:
-    """Fits concepts to examples. The plain replies are read once, and serve every concept."""
+def _teach(fitter: ConceptFitter, concept: int, having: list[Example], lacking: list[Example], seed: int) -> None:
+    """Raised, it writes the concept unasked. Lowered, it replies as if it had not been asked for the concept."""
+    model, replies = fitter.model, {each.request: each.reply for each in lacking}
+    rows = [_row(model, each.request, each.reply) for each in having]
+    plain = dict(
+        zip(replies, fitter.fit(concept, rows, [_row(model, *pair) for pair in replies.items()]), strict=True)
+    )
+    resisting = [
+        Lesson(_row(model, each.asked, replies[each.request]), plain[each.request].last_states) for each in having
+    ]
+    train_pushes(model, concept, list(map(Lesson, rows)), resisting, seed)
 
-    def __init__(self, model: CBLLMForCausalLM, seed: int) -> None:
-        self.model, self.seed, self._plain = model, seed, dict[str, Text]()
 
-    def teach(self, concept: int, having: list[Example], lacking: list[Example]) -> None:
-        """Raised, it writes the concept unasked. Lowered, it replies as if it had not been asked for the concept."""
-        new = [each for each in lacking if each.request not in self._plain]
-        self._plain.update(zip((each.request for each in new), self._read(new), strict=True))
-        replies = {each.request: each.reply for each in lacking}
-        resisting = [
-            Lesson(self._row(each.asked, replies[each.request]), self._plain[each.request].last_states)
-            for each in having
-        ]
-        plain = [self._plain[request] for request in replies]
-        fit_concept(self.model, concept, texts := self._read(having), plain, few=True)
-        train_pushes(self.model, concept, [Lesson(text.row) for text in texts], resisting, self.seed)
-
-    def _read(self, examples: list[Example]) -> list[Text]:
-        return read_texts(self.model, [self._row(each.request, each.reply) for each in examples], "Reading")
-
-    def _row(self, message: str, reply: str) -> Row:
-        prompt = request_tokens(self.model, message)
-        tokens = plain_tokens(self.model.processing_class, reply)[:REPLY_TOKENS]
-        return {"input_ids": prompt + tokens, "labels": [-100] * len(prompt) + tokens}
+def _row(model: CBLLMForCausalLM, message: str, reply: str) -> Row:
+    prompt, tokens = request_tokens(model, message), plain_tokens(model.processing_class, reply)[:REPLY_TOKENS]
+    return {"input_ids": prompt + tokens, "labels": [-100] * len(prompt) + tokens}
 
 
 def _as_line(concept: str, example: Example, writer: Chat) -> str:

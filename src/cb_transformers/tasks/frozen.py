@@ -1,4 +1,4 @@
-"""The language model on a frozen backbone, from labeled texts. Its concepts are fitted one by one, with no trainer."""
+"""The language model on a frozen backbone, from labeled texts. Its concepts are fitted with no trainer."""
 
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,8 @@ from ..data.sources import require_model_name
 from ..data.table import refuse_options
 from ..data.tokens import choose_max_length, choose_tokenizer
 from ..fitting.calibration import calibrate
-from ..fitting.frozen import Text, fit_concept, read_texts
+from ..fitting.frozen import ConceptFitter
+from ..fitting.pushes import entangled, train_together
 from ..hardware import has_fast_bfloat16
 from ..modeling.language_bottlenecks import BOTTLENECKS
 from ..pretrained import CBLLMForCausalLM
@@ -64,27 +65,33 @@ class FrozenSetup(LanguageSetup):
         rows, validation = self.label(rows, validation, concepts)
         model.config.max_seq_length = choose_max_length(model, model.processing_class, self.options.max_length)
         model.config.trained_on_chats |= bool(chat_columns(rows.column_names) and model.processing_class.chat_template)
-        prepared, due, read = _prepared(model, rows), due_concepts(model, concepts), dict[int, Text]()
-        labels, lengths = column_tensor(prepared, "concept_labels").numpy(), row_lengths(prepared)
-        order = np.random.default_rng(seed).permutation(len(prepared))
-
-        def chosen(concept: int, present: bool) -> list[int]:
-            found = order[(labels[:, concept] > 0.5 if present else labels[:, concept] <= 0.5)[order]]
-            if not len(found):
-                name, kind = model.config.concept_names[concept], "have" if present else "lack"
-                raise ValueError(f"No training row is known to {kind} the concept {name!r}, so it cannot be fitted.")
-            return found[: np.searchsorted(lengths[found].cumsum(), MOST_TOKENS) + 1].tolist()
-
-        for concept, having, lacking in [(each, chosen(each, True), chosen(each, False)) for each in due]:
-            # The rows that lack one concept mostly lack the next.
-            read = {row: read[row] for row in having + lacking if row in read}
-            new = [row for row in having + lacking if row not in read]
-            read.update(zip(new, read_texts(model, [prepared[row] for row in new], "Reading"), strict=True))
-            fit_concept(model, concept, [read[row] for row in having], [read[row] for row in lacking])
+        prepared, due = _prepared(model, rows), due_concepts(model, concepts)
+        alone = _fit_concepts(model, prepared, due, seed)
         held_out = prepared if validation is None else _prepared(model, validation)
-        calibrate(model, held_out, CBTrainingArguments.calibration_samples, seed, progress=True, concepts=due)
+        calibrate(model, held_out, CBTrainingArguments.calibration_samples, seed, progress=True, concepts=alone)
         note_sources(model, label_sources(rows) or [OWN_LABELS])
         return Fitted(model, list(steered_samples(model, seed)))
+
+
+def _fit_concepts(model: CBLLMForCausalLM, rows: Dataset, concepts: list[int], seed: int) -> list[int]:
+    """Return those that have no strengths yet."""
+    labels, lengths = column_tensor(rows, "concept_labels"), row_lengths(rows)
+    order = np.random.default_rng(seed).permutation(len(rows))
+
+    def chosen(concept: int, present: bool) -> list[int]:
+        found = order[(labels[:, concept] > 0.5 if present else labels[:, concept] <= 0.5).numpy()[order]]
+        if not len(found):
+            name, kind = model.config.concept_names[concept], "have" if present else "lack"
+            raise ValueError(f"No training row is known to {kind} the concept {name!r}, so it cannot be fitted.")
+        return found[: np.searchsorted(lengths[found].cumsum(), MOST_TOKENS) + 1].tolist()
+
+    sides, fitter = {each: (chosen(each, True), chosen(each, False)) for each in concepts}, ConceptFitter(model)
+    for concept, (having, lacking) in sides.items():
+        fitter.fit(concept, list(rows.select(having)), list(rows.select(lacking)))
+    if shared := entangled(model, concepts, labels):
+        used = sorted({row for concept in shared for side in sides[concept] for row in side})
+        train_together(model, shared, list(rows.select(used)), labels[used], seed)
+    return [concept for concept in concepts if concept not in shared]
 
 
 def _prepared(model: CBLLMForCausalLM, data: Dataset) -> Dataset:
