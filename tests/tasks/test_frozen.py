@@ -390,6 +390,12 @@ def test_a_concept_that_is_on_holds_the_others_to_its_strength_until_it_shows(fo
     assert_close(alone, torch.tensor([0.8 * 3 + 0.14, 1 - food, 0]))
 
 
+def test_the_moves_of_training_are_added_as_they_are(base):
+    model, moves = frozen(base), torch.tensor([1, -0.4, 1])
+    out = model(torch.tensor([[2, 9, 10]]), intervene=torch.stack([moves, torch.ones(3)])[None])
+    assert_close(out.concepts, out.predicted_concepts + moves)
+
+
 def test_a_focused_reading_finds_a_concept_that_one_token_shows(base):
     bottleneck, logits = frozen(base).bottleneck, torch.tensor([-3.0, 4, -3, -3, torch.nan])[:, None].expand(2, -1, 3)
     bottleneck.focus.copy_(torch.tensor([0.0, 1, 1]))
@@ -415,10 +421,11 @@ def test_a_steered_pass_compiles_whole_and_takes_checkpointed_gradients(base):
     assert_close(gradient(), expected)
 
 
-def test_a_frozen_head_is_not_copied_for_each_row(base):
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_frozen_head_is_not_copied_for_each_row(rows, base):
     model = frozen(base)
     with torch.profiler.profile(record_shapes=True) as profile:
-        model(**tiny.batch(model), logits_to_keep=1)
+        model(torch.tensor([[2, 9, 10]] * rows), logits_to_keep=1)
     shapes = [each.input_shapes[1] for each in profile.events() if each.name in ("aten::mm", "aten::bmm")]
     assert shapes[-1] == [32, len(tiny.VOCABULARY)]
 

@@ -348,11 +348,11 @@ class FrozenBottleneck(LanguageBottleneck):
 def _taking_turns(readings: Tensor, rule: Tensor) -> Tensor:
     """`apply_rule`, but a concept that is on and does not show yet holds the others down to its own strength.
 
-    Otherwise the hardest push would drown the rest. Only "on" has both an offset, which is its strength, and a slope.
+    Otherwise the hardest push would drown the rest. Only "on" has both a slope and an offset above 0, its strength.
     """
     offset, slope = rule[:, :, None].unbind(1)
-    is_on = offset * slope != 0
-    limit = torch.where(is_on, offset / (1 - readings.square()), math.inf).amin(-1, keepdim=True)
+    is_on, unshown = (offset > 0) & (slope != 0), (1 - readings.square()).clamp(min=1e-6)
+    limit = torch.where(is_on, offset / unshown, math.inf).amin(-1, keepdim=True)
     excess = F.relu(offset - limit) * is_on
     return torch.addcmul(offset - excess, slope + excess, readings)
 

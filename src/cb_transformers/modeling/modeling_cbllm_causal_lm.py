@@ -429,8 +429,9 @@ class CBLLMForCausalLM(CBLLMTaskModel, GenerationMixin):
         )
 
     def _logits(self, states: Tensor) -> Tensor:
-        # For a slice of the states, torch would copy a frozen head once for each row.
-        return rescale_like_backbone(self.lm_head(states.contiguous()), self.config.text_config)
+        # For a slice of the states, torch would copy a frozen head once for each row. One row passes as contiguous.
+        states = states.clone(memory_format=torch.contiguous_format)
+        return rescale_like_backbone(self.lm_head(states), self.config.text_config)
 
     def generate(
         self,
