@@ -263,6 +263,7 @@ def test_concepts_are_entangled_if_they_share_both_rows_and_a_direction(second, 
     model.bottleneck.push_bias.data.zero_()[:, 0, :2] = torch.tensor([[1, 0], second, [1, 0]])
     labels = torch.tensor([[1, 0, 0], [0, 1, torch.nan], [0, 0, 1]] * 20 + [[1, 1, 0]] * shared_rows)
     assert pushes.entangled(model, [0, 1, 2], labels) == expected
+    assert pushes.entangled(model, [1], labels) == pushes.entangled(model, [], labels) == []
 
 
 @pytest.mark.parametrize(
@@ -386,7 +387,8 @@ def test_a_concept_that_is_on_holds_the_others_to_its_strength_until_it_shows(fo
     model.bottleneck.reader.bias.data.copy_(torch.tensor([0.2, food, 0.1]).logit())
     out = model(ids, intervene=[{"sport": "on", "food": "on", "sky": 0.5}, {"sport": "on", "food": 1}])
     together, alone = (out.concepts - out.predicted_concepts)[:, 0]
-    assert_close(together, torch.tensor([0.8 * strength + 0.14, 2 - 1.3 * food, 0.4]))
+    in_full = torch.tensor([0.8 * strength + 0.14, 2 - 1.3 * food])
+    assert_close(together, torch.tensor([*in_full * (in_full.max() / in_full.sum()) ** 0.3, 0.4]))
     assert_close(alone, torch.tensor([0.8 * 3 + 0.14, 1 - food, 0]))
 
 

@@ -17,6 +17,8 @@ PUBLISHED_STRENGTH = 100.0
 PENALIZED_TOKENS = 4096
 # A logit that leaves no doubt.
 CERTAIN = 20.0
+# Two equal pushes each keep a half to this power.
+CROWDING = 0.3
 
 
 class ContextLayer(nn.Module):
@@ -346,15 +348,17 @@ class FrozenBottleneck(LanguageBottleneck):
 
 
 def _taking_turns(readings: Tensor, rule: Tensor) -> Tensor:
-    """`apply_rule`, but a concept that is on and does not show yet holds the others down to its own strength.
-
-    Otherwise the hardest push would drown the rest. Only "on" has both a slope and an offset above 0, its strength.
-    """
+    """`apply_rule`, with less of the concepts that are on together. Only "on" has an offset above 0 that fades."""
     offset, slope = rule[:, :, None].unbind(1)
-    is_on, unshown = (offset > 0) & (slope != 0), (1 - readings.square()).clamp(min=1e-6)
-    limit = torch.where(is_on, offset / unshown, math.inf).amin(-1, keepdim=True)
+    is_on = (offset > 0) & (slope != 0) & (slope != 1)
+    # The hardest push would drown the rest, so one that does not show yet holds the others to its own strength.
+    limit = torch.where(is_on, offset / (1 - readings.square()).clamp(min=1e-6), math.inf).amin(-1, keepdim=True)
     excess = F.relu(offset - limit) * is_on
-    return torch.addcmul(offset - excess, slope + excess, readings)
+    concepts = torch.addcmul(offset - excess, slope + excess, readings)
+    # In full, their sum would make the text loop.
+    added = F.relu(concepts - readings) * is_on
+    strongest_share = (added.amax(-1, keepdim=True) + 1e-6) / (added.sum(-1, keepdim=True) + 1e-6)
+    return concepts - added * (1 - strongest_share**CROWDING)
 
 
 BOTTLENECKS = {"default": CausalLMBottleneck, "frozen": FrozenBottleneck, "published": PublishedLanguageBottleneck}

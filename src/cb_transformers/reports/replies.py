@@ -63,9 +63,8 @@ class ConceptTrial:
             replies = self._replies(list(messages) * len(tried), torch.cat(rules))
             obeys, is_sound = self._judged(list(requests) * len(tried), replies, switch)
             worth = obeys * np.where(is_sound, 1, STRAYING_WORTH) - HARPING_COST * np.array(list(map(harps, replies)))
-            strengths[self.index] = tried[
-                (worth.reshape(len(tried), -1).mean(1) - STRENGTH_COST * np.array(tried)).argmax()
-            ]
+            merits = worth.reshape(len(tried), -1).mean(1) - STRENGTH_COST * np.array(tried)
+            strengths[self.index] = tried[merits.argmax()]
 
     def compare(self, requests: Sequence[str], unsteered: Chat) -> Comparison:
         system = {"role": "system", "content": SYSTEM_PROMPT.format(statement=self.statement)}

@@ -106,9 +106,8 @@ def _teach(fitter: ConceptFitter, concept: int, having: list[Example], lacking: 
     """Raised, it writes the concept unasked. Lowered, it replies as if it had not been asked for the concept."""
     model, replies = fitter.model, {each.request: each.reply for each in lacking}
     rows = [_row(model, each.request, each.reply) for each in having]
-    plain = dict(
-        zip(replies, fitter.fit(concept, rows, [_row(model, *pair) for pair in replies.items()]), strict=True)
-    )
+    texts = fitter.fit(concept, rows, [_row(model, request, reply) for request, reply in replies.items()])
+    plain = dict(zip(replies, texts, strict=True))
     resisting = [
         Lesson(_row(model, each.asked, replies[each.request]), plain[each.request].last_states) for each in having
     ]
