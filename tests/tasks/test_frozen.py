@@ -174,6 +174,22 @@ def test_a_writer_that_seldom_obeys_is_shown_its_best_replies():
     assert {share_of("sport", reply) for reply in writer.shown} == {1}
 
 
+@pytest.mark.parametrize(
+    ("statement", "naming"), [("It is formal.", "A Formal note"), ("It gives advice.", "This gives advice")]
+)
+def test_a_reply_that_only_names_its_concept_is_not_shown_to_the_writer(statement, naming):
+    scores, writer, scorer, shown = {naming: 1, "Dear Sir": 0.6, "hi": 0}, Writer(), Scorer(), set()
+
+    def reply(conversations, max_new_tokens):
+        shown.update(turn["content"] for each in conversations for turn in each if turn["role"] == "assistant")
+        asked = [each[-1]["content"] for each in conversations]
+        return [{"a": naming, "b": "Dear Sir"}.get(each[0], "hi") if statement in each else "hi" for each in asked]
+
+    writer.reply, scorer._score_batch = reply, lambda pairs: [scores[text] for text, _ in pairs]
+    write_examples(writer, ReplyJudge(scorer), statement, ["a1", "a2", "b1", "b2", "b3", "c1", "c2"])
+    assert shown == {"Dear Sir"}
+
+
 def test_a_file_of_the_users_is_not_replaced_by_the_examples(base, tmp_path):
     (tmp_path / "examples.jsonl").write_text("mine")
     with pytest.raises(FileExistsError, match="your own"):

@@ -53,8 +53,8 @@ def write_examples(writer: Chat, judge: ReplyJudge, statement: str, requests: Se
     having = [each for each in examples if each.used_as == HAS_IT]
     if not 2 <= len(having) < ENOUGH_EXAMPLES:
         return examples
-    # The scorer is surest of "I am here to give medical advice", which gives none and would be copied.
-    ending = fold(" ".join(letter_words(statement)[-2:]))
+    # The scorer is surest of "Here is a formal reply", which only names its concept and would be copied.
+    ending = fold(" ".join(letter_words(statement)[-2:])).removeprefix("is ")
     having.sort(key=lambda each: (ending in fold(each.reply), -each.score))
     turns = [[*from_user(each.asked), {"role": "assistant", "content": each.reply}] for each in having]
     histories = [first + second for first, second in permutations(turns[:SHOWN_EXAMPLES], 2)]
