@@ -40,6 +40,23 @@ def test_the_strength_that_earns_most_success_for_its_cost_is_kept(monkeypatch, 
     assert "Turning off" not in warnings_logged.text
 
 
+@pytest.mark.parametrize(("success", "strengths"), [(0.6, [3, 3, 2]), (0.95, [2, 2, 2])])
+def test_a_concept_that_shares_texts_gets_no_gentle_push_that_half_works(success, strengths, monkeypatch, tmp_path):
+    def trials(model, source, switch, prompts):
+        tried = getattr(model.bottleneck, calibration.STRENGTH_BUFFERS[switch]).tolist()
+        return {concept: Trial(success, tried[concept] / 10, 3) for concept in prompts}
+
+    monkeypatch.setattr(calibration, "try_strengths", trials)
+    model = tiny.language_model(exclusive=False)
+    rows = prepared(model, tmp_path, tiny.topic_data())
+    rows = rows.map(
+        lambda labels: {"concept_labels": [1 - labels[2]] * 2 + [labels[2]]}, input_columns="concept_labels"
+    )
+    calibrate(model, rows, samples=4, seed=0, progress=False)
+    assert model.bottleneck.strength.tolist() == strengths
+    assert model.bottleneck.off_strength.tolist() == [2, 2, 2]
+
+
 @pytest.mark.parametrize(
     ("exclusive", "success", "gain"),
     [

@@ -104,13 +104,16 @@ def _climb(
     """Set the strengths of one switch, and return the success that each concept reaches."""
     strengths = getattr(model.bottleneck, STRENGTH_BUFFERS[switch])
     best: dict[int, tuple[float, float, float]] = dict.fromkeys(prompts, (-torch.inf, DEFAULT_STRENGTH, 0.0))
-    climbing = dict(prompts)
+    climbing, present = dict(prompts), source.targets > 0.5
+    # A gentle push that half works alone is lost beside another concept's.
+    has_company = present[present.sum(1) > 1].any(0) & (switch == "on")
     for strength in tqdm(STRENGTHS, desc=f'Calibrating "{switch}"', disable=not progress, leave=False):
         if not climbing:
             break
         strengths[list(climbing)] = strength
         for concept, trial in try_strengths(model, source, switch, climbing).items():
-            if trial.score(strength) > best[concept][0]:
+            is_faint = strength < DEFAULT_STRENGTH and has_company[concept] and trial.success < ENOUGH_SUCCESS
+            if not is_faint and trial.score(strength) > best[concept][0]:
                 best[concept] = trial.score(strength), strength, trial.success
             elif trial.success >= ENOUGH_SUCCESS:
                 del climbing[concept]
