@@ -19,6 +19,7 @@ CONCEPTS = list(WORDS)
 LABELS = ["indoors", "outdoors"]
 VOCABULARY = ["<unk>", "<pad>", "<end>", *FILLERS, *(word for words in WORDS.values() for word in words)]
 PAD, END = 1, 2
+UNSCRAMBLED = {"kept", "fitted", "legibility", "whitening", "target_mean", "target_std", "off_waits", "focus"}
 
 ENCODERS = ["bert", "roberta", "distilbert", "deberta-v2", "modernbert"]
 DECODERS = ["gpt2", "llama", "qwen3", "gemma2"]
@@ -114,7 +115,7 @@ def scrambled(model):
                 tensor.copy_(torch.randn(tensor.shape, generator=torch.Generator().manual_seed(3)) / 6)
             elif name.startswith("plain"):
                 tensor.copy_(torch.randn(tensor.shape, generator=torch.Generator().manual_seed(2)))
-            elif name not in ("kept", "fitted", "legibility", "whitening", "target_mean", "target_std"):
+            elif name not in UNSCRAMBLED:
                 scale = 1.0 if name.startswith(("up", "head")) else 0.1
                 tensor.copy_(scale * torch.randn(tensor.shape, generator=generator))
     return model
