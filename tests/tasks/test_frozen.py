@@ -190,6 +190,13 @@ def test_a_reply_that_only_names_its_concept_is_not_shown_to_the_writer(statemen
     assert shown == {"Dear Sir"}
 
 
+def test_no_request_is_asked_again_once_each_has_its_example():
+    writer, requests = Writer(), [f"ask {number}" for number in range(9)]
+    examples = write_examples(writer, ReplyJudge(Scorer()), "The reply is about sport.", requests)
+    assert 2 <= sum(each.used_as == "has it" for each in examples) < 32
+    assert writer.asked == len(examples) == 3 * 9
+
+
 def test_a_file_of_the_users_is_not_replaced_by_the_examples(base, tmp_path):
     (tmp_path / "examples.jsonl").write_text("mine")
     with pytest.raises(FileExistsError, match="your own"):

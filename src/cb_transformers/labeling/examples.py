@@ -51,14 +51,14 @@ def write_examples(writer: Chat, judge: ReplyJudge, statement: str, requests: Se
     ]
     examples = _sorted_out(judge, statement, _written(writer, judge, statement, asked, [[]]))
     having = [each for each in examples if each.used_as == HAS_IT]
-    if not 2 <= len(having) < ENOUGH_EXAMPLES:
+    due = {each.request for each in examples if each.used_as == LACKS_IT} - {each.request for each in having}
+    if not (due and 2 <= len(having) < ENOUGH_EXAMPLES):
         return examples
     # The scorer is surest of "Here is a formal reply", which only names its concept and would be copied.
     ending = fold(" ".join(letter_words(statement)[-2:])).removeprefix("is ")
     having.sort(key=lambda each: (ending in fold(each.reply), -each.score))
     turns = [[*from_user(each.asked), {"role": "assistant", "content": each.reply}] for each in having]
     histories = [first + second for first, second in permutations(turns[:SHOWN_EXAMPLES], 2)]
-    due = {each.request for each in examples if each.used_as == LACKS_IT} - {each.request for each in having}
     again = [pair for pair in asked[-len(requests) :] if pair[0] in due]
     return _sorted_out(judge, statement, examples + _written(writer, judge, statement, again, histories))
 
