@@ -303,9 +303,7 @@ class FrozenBottleneck(LanguageBottleneck):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        for tensor in (self.reader.weight, self.in_reply.weight, self.push_bias, self.push_in, self.push_out):
-            init.zeros_(tensor)
-        for tensor in (self.off_waits, self.held_strength, self.focus):
+        for tensor in (*self.parameters(), self.off_waits, self.held_strength, self.focus):
             init.zeros_(tensor)
         init.constant_(self.reader.bias, -CERTAIN)
         init.constant_(self.in_reply.bias, CERTAIN)
